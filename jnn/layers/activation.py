@@ -1,0 +1,119 @@
+"""Layers without parameters that keep their input's shape."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jnn.layers.base import Layer, as_float
+from jnn.trees import Params
+
+
+def sigmoid_forward(params: Params, x: Array) -> tuple[Array, Array]:
+    """y = 1 / (1 + e⁻ˣ). Saves y."""
+    y = lax.logistic(as_float(x))
+    return y, y
+
+
+def sigmoid_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
+    """dx = dy y (1 - y)."""
+    return {}, dy * y * (1 - y)
+
+
+def tanh_forward(params: Params, x: Array) -> tuple[Array, Array]:
+    """y = tanh x. Saves y."""
+    y = jnp.tanh(x)
+    return y, y
+
+
+def tanh_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
+    """dx = dy (1 - y²)."""
+    return {}, dy * (1 - y * y)
+
+
+def relu_forward(params: Params, x: Array) -> tuple[Array, Array]:
+    """y = max(x, 0), and NaN stays NaN. Saves y."""
+    y = jnp.where(x <= 0, 0, x)  # autodiff of jnp.maximum would give a slope of 1/2 at 0
+    return y, y
+
+
+def relu_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
+    """dx = 0 where x ≤ 0, and dy elsewhere."""
+    return {}, jnp.where(y <= 0, 0, dy)
+
+
+def gelu_forward(params: Params, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    """y = x Φ(x), with the exact normal distribution function Φ. Saves x and Φ(x)."""
+    cdf = 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
+    return x * cdf, (x, cdf)
+
+
+def gelu_backward(params: Params, saved: tuple[Array, Array], dy: Array) -> tuple[Params, Array]:
+    """dx = dy (Φ(x) + x φ(x)), where φ is the normal density."""
+    x, cdf = saved
+    return {}, dy * (cdf + x * jnp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
+
+
+def softmax_forward(params: Params, x: Array) -> tuple[Array, Array]:
+    """y = eˣ / Σ eˣ over the last axis, shifted so that nothing overflows. Saves y."""
+    e = jnp.exp(x - x.max(-1, keepdims=True))
+    y = e / e.sum(-1, keepdims=True)
+    return y, y
+
+
+def softmax_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
+    """dx = y (dy - Σ y dy)."""
+    return {}, y * (dy - (y * dy).sum(-1, keepdims=True))
+
+
+@dataclass(frozen=True)
+class Sigmoid(Layer):
+    """The logistic function."""
+
+    forward = staticmethod(sigmoid_forward)
+    backward = staticmethod(sigmoid_backward)
+
+
+@dataclass(frozen=True)
+class Tanh(Layer):
+    """The hyperbolic tangent."""
+
+    forward = staticmethod(tanh_forward)
+    backward = staticmethod(tanh_backward)
+
+
+@dataclass(frozen=True)
+class ReLU(Layer):
+    """The rectifier. Its slope at 0 is 0."""
+
+    forward = staticmethod(relu_forward)
+    backward = staticmethod(relu_backward)
+
+
+@dataclass(frozen=True)
+class GELU(Layer):
+    """The Gaussian error linear unit, exact as in PyTorch."""
+
+    forward = staticmethod(gelu_forward)
+    backward = staticmethod(gelu_backward)
+
+
+@dataclass(frozen=True)
+class Softmax(Layer):
+    """Turn the last axis into probabilities."""
+
+    forward = staticmethod(softmax_forward)
+    backward = staticmethod(softmax_backward)
+
+
+ACTIVATIONS: dict[str, type[Layer]] = {
+    layer.__name__.lower(): layer for layer in (Sigmoid, Tanh, ReLU, GELU, Softmax)
+}
+
+
+def activation_named(name: str) -> Layer:
+    """Return the activation called ``name``, in any letter case."""
+    if str(name).lower() not in ACTIVATIONS:
+        raise ValueError(f"unknown activation {name!r}; choose from {', '.join(ACTIVATIONS)}")
+    return ACTIVATIONS[name.lower()]()

@@ -1,0 +1,40 @@
+"""From images to vectors."""
+
+import math
+from dataclasses import dataclass
+
+from jax import Array
+
+from jnn.layers.base import Layer, ShapeError, positive
+from jnn.trees import Params
+
+
+def flatten_forward(x: Array, axes: int = 3) -> tuple[Array, Array]:
+    """Join the last ``axes`` axes, in row-major order. Saves x, for its shape."""
+    if x.ndim < axes:
+        raise ShapeError(
+            f"expected at least {axes} axes to flatten, got shape {x.shape}. "
+            f"For examples that are not (height, width, channels), use Flatten({x.ndim})"
+        )
+    return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:])), x
+
+
+def flatten_backward(x: Array, dy: Array) -> Array:
+    """dx is dy in the shape of x."""
+    return dy.reshape(x.shape)
+
+
+@dataclass(frozen=True)
+class Flatten(Layer):
+    """Join the last ``axes`` axes: by default (..., H, W, C) to (..., H·W·C)."""
+
+    axes: int = 3
+
+    def __post_init__(self) -> None:
+        positive(self.axes, "Flatten axes")
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
+        return flatten_forward(x, self.axes)
+
+    def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
+        return {}, flatten_backward(saved, dy)

@@ -1,0 +1,135 @@
+"""Normalisation. Statistics are taken in float32 at least, whatever the input's type."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jnn.layers.base import Layer, Shape, ShapeError, Training, as_float, spread, sum_leading
+from jnn.trees import RUNNING, Params, cast_like, zeros_like
+
+
+def layer_norm_forward(params: Params, x: Array, epsilon: float = 1e-5) -> tuple[Array, Any]:
+    """y = scale x̂ + bias, where x̂ = (x - mean) r and r = 1 / √(var + ε) over the last axis."""
+    wide = _widened(params, x)
+    centred = wide - wide.mean(-1, keepdims=True)
+    r = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
+    xhat = centred * r
+    return _scale_and_shift(params, xhat, x), (xhat, r)
+
+
+def layer_norm_backward(params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+    """dx = r (dx̂ - mean(dx̂) - x̂ mean(dx̂ x̂)), where dx̂ = scale dy."""
+    xhat, r = saved
+    wide = dy.astype(xhat.dtype)
+    dxhat = wide * spread(params["scale"], dy).astype(xhat.dtype)
+    dx = r * (dxhat - dxhat.mean(-1, keepdims=True) - xhat * (dxhat * xhat).mean(-1, keepdims=True))
+    dparams = {"scale": sum_leading(wide * xhat), "bias": sum_leading(wide)}
+    return cast_like(dparams, params), dx.astype(dy.dtype)
+
+
+def batch_norm_forward(
+    params: Params, x: Array, training: Training | None = None, epsilon: float = 1e-5
+) -> tuple[Array, Any]:
+    """As layer norm, with a mean and variance per feature: the batch's in training, else running."""
+    wide = _widened(params, x)
+    if training is None:
+        running = lax.stop_gradient(params[RUNNING])
+        mean, var = running["mean"].astype(wide.dtype), running["var"].astype(wide.dtype)
+    else:
+        share = _shares(wide, training)
+        mean = _total(sum_leading(share * wide), training)
+        var = _total(sum_leading(share * (wide - spread(mean, x)) ** 2), training)
+    r = lax.rsqrt(var + epsilon)
+    xhat = (wide - spread(mean, x)) * spread(r, x)
+    return _scale_and_shift(params, xhat, x), (xhat, r, mean, var, training)
+
+
+def batch_norm_backward(params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+    """dx = scale r (dy - mean(dy) - x̂ mean(dy x̂)). Out of training the two means are absent."""
+    xhat, r, _, _, training = saved
+    dx = dy.astype(xhat.dtype)
+    dscale, dbias = sum_leading(dx * xhat), sum_leading(dx)
+    if training is not None:
+        through = spread(_total(dbias, training), dy) + xhat * spread(_total(dscale, training), dy)
+        dx -= _shares(xhat, training) * through
+    dx *= spread(params["scale"].astype(r.dtype) * r, dy)
+    dparams = {"scale": dscale, "bias": dbias, RUNNING: zeros_like(params[RUNNING])}
+    return cast_like(dparams, params), dx.astype(dy.dtype)
+
+
+@dataclass(frozen=True)
+class LayerNorm(Layer):
+    """Normalise each example over its last axis."""
+
+    epsilon: float = 1e-5
+
+    def init(self, key: Array, shape: Shape) -> Params:
+        return {"scale": jnp.ones(shape[-1]), "bias": jnp.zeros(shape[-1])}
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        return layer_norm_forward(params, x, self.epsilon)
+
+    backward = staticmethod(layer_norm_backward)
+
+
+@dataclass(frozen=True)
+class BatchNorm(Layer):
+    """Normalise each feature over the batch, and over height and width.
+
+    ``params["running"]`` keeps a share ``momentum`` of its old mean and variance at each step.
+    """
+
+    momentum: float = 0.9
+    epsilon: float = 1e-5
+
+    modal = True
+    mixes_rows = True
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.momentum < 1:
+            raise ValueError(f"BatchNorm momentum must be in [0, 1), got {self.momentum!r}")
+
+    def init(self, key: Array, shape: Shape) -> Params:
+        ones, zeros = jnp.ones(shape[-1]), jnp.zeros(shape[-1])
+        return {"scale": ones, "bias": zeros, RUNNING: {"mean": zeros, "var": ones}}
+
+    def forward(
+        self, params: Params, x: Array, training: Training | None = None
+    ) -> tuple[Array, Any]:
+        return batch_norm_forward(params, x, training, self.epsilon)
+
+    backward = staticmethod(batch_norm_backward)
+
+    def running(self, params: Params, saved: Any) -> Params:
+        _, _, mean, var, _ = saved
+        old = params[RUNNING]
+        new = cast_like({"mean": mean, "var": var}, old)
+        return {RUNNING: {k: old[k] + (1 - self.momentum) * (new[k] - old[k]) for k in old}}
+
+
+def _widened(params: Params, x: Array) -> Array:
+    if x.shape[-1:] != params["scale"].shape:
+        raise ShapeError(
+            f"expected {len(params['scale'])} features on the last axis, got shape {x.shape}"
+        )
+    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+
+
+def _scale_and_shift(params: Params, xhat: Array, x: Array) -> Array:
+    scale, bias = (spread(params[k], x).astype(xhat.dtype) for k in ("scale", "bias"))
+    return (scale * xhat + bias).astype(as_float(x).dtype)
+
+
+def _shares(x: Array, training: Training) -> Array:
+    """The weight of each value in its feature's mean: equal, except zero for padding rows."""
+    if training.real is None:
+        return jnp.asarray(x.shape[-1] / x.size, x.dtype)
+    real = training.real.astype(x.dtype)
+    count = _total(real.sum(), training) * (x.size // len(x) // x.shape[-1])
+    return lax.expand_dims(real / count, range(1, x.ndim))
+
+
+def _total(x: Array, training: Training) -> Array:
+    return x if training.axis is None else lax.psum(x, training.axis)
