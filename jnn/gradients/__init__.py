@@ -1,0 +1,1 @@
+"""What an explicit backward pass gives: gradients, checks, traces and other learning rules."""
