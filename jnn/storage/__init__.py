@@ -1,0 +1,1 @@
+"""Files that jnn writes: models, checkpoints, and the two JavaScript programs' JSON."""

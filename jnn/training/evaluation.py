@@ -1,0 +1,154 @@
+"""Outputs and scores for any number of rows, in bounded memory."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jnn import losses
+from jnn.gradients.objective import up_to_loss
+from jnn.layers.base import Layer, on_platform
+from jnn.layers.containers import output_shape
+from jnn.layers.workload import rows_per_tile
+from jnn.losses import Loss, cross_entropy
+from jnn.training import data as inputs
+from jnn.training.batches import prefetched
+from jnn.trees import Params
+
+CHUNK_BYTES = 16 << 20
+"""The most input that goes to the device at once."""
+
+
+def predict(model: Layer, params: Params, x: Any) -> np.ndarray:
+    """Return the model's outputs for the rows of ``x``, or for those of an iterable of batches."""
+    if (isinstance(x, list | tuple) and not (x and _is_batch(x[0]))) or hasattr(x, "__array__"):
+        x = inputs.numbers(x, "x")
+        if x.shape == getattr(model, "input_shape", None) != (1,):
+            return predict(model, params, x[None])[0]
+        results = _run(model, None, params, x, None, 0)
+    else:
+        results = _stream(model, None, params, x)
+    outputs = [outputs for outputs, _, _ in results]
+    if not outputs:
+        raise ValueError("there are no batches to predict")
+    return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+
+
+def evaluate(
+    model: Layer, params: Params, data: Any, loss: Loss = cross_entropy
+) -> dict[str, float]:
+    """Return the mean ``"loss"`` over ``(x, y)`` or an iterable of such batches.
+
+    Where the targets are classes there is ``"accuracy"`` too.
+    """
+    model = up_to_loss(model, loss)
+    totals: Counter[str] = Counter()
+    for outputs, values, y in _stream(
+        model, loss, params, [data] if inputs.is_pair(data) else data
+    ):
+        right = _correct(outputs, y, loss)
+        totals.update(rows=len(y), loss=values.sum(dtype=np.float64))
+        totals.update({"not classes": 1} if right is None else {"accuracy": right.mean() * len(y)})
+    if not totals:
+        raise ValueError("there are no batches to evaluate")
+    names = ["loss"] if totals["not classes"] else ["loss", "accuracy"]
+    return {name: float(totals[name] / totals["rows"]) for name in names}
+
+
+def probabilities(logits: np.ndarray, loss: Loss) -> np.ndarray:
+    """What the logits of `cross_entropy` or `binary_cross_entropy` stand for."""
+    if loss == cross_entropy:
+        return np.exp(logits - np.logaddexp.reduce(logits, -1, keepdims=True))
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def _correct(outputs: np.ndarray, y: np.ndarray, loss: Loss) -> np.ndarray | None:
+    """Whether each prediction is right, or None if the targets are not classes."""
+    if y.shape != outputs.shape and y.size * outputs.shape[-1] == outputs.size:
+        y = y.reshape(*outputs.shape[:-1], 1)
+        if outputs.shape[-1] > 1:
+            return outputs.argmax(-1) == y[..., 0]
+    if y.shape != outputs.shape:
+        return None
+    is_binary = ((y == 0) | (y == 1)).all()
+    if loss == losses.binary_cross_entropy:
+        return (outputs > 0) == (y > 0.5)
+    if loss == cross_entropy or (is_binary and y.shape[-1] > 1 and (y.sum(-1) == 1).all()):
+        return outputs.argmax(-1) == y.argmax(-1)
+    return (outputs > 0.5) == (y == 1) if is_binary else None
+
+
+def _is_batch(item: Any) -> bool:
+    return isinstance(item, tuple | list) and len(item) == 2 and getattr(item[0], "ndim", 0) > 1
+
+
+def _stream(model: Layer, loss: Loss | None, params: Params, batches: Any) -> Iterator[Any]:
+    def arrays(batch: Any) -> tuple[np.ndarray, Any]:
+        x, y = inputs.unpack(batch) if loss or _is_batch(batch) else (inputs.numbers(batch, "x"), 0)
+        # A loader may reuse its buffers for the next batch.
+        return (x, y) if isinstance(batches, list) else (x.copy(), np.copy(y))
+
+    seen = 0
+    for x, y in prefetched(map(arrays, batches)):
+        yield from _run(model, loss, params, x, y, seen)
+        seen += len(x)
+
+
+def _run(
+    model: Layer, loss: Loss | None, params: Params, x: np.ndarray, y: Any, first_row: int
+) -> Iterator[tuple[np.ndarray, Any, Any]]:
+    """Yield outputs, losses and targets by chunk. Sizes are powers of two, so few are compiled."""
+    shape = inputs.example_shape(model, x.shape)
+    checker = inputs.Checker(model, loss, shape, inputs.checked_dtype(model, params, shape))
+    y = checker.targets(y, len(x), first_row) if loss else None
+    most = max(1, CHUNK_BYTES // (4 * max(1, x[:1].size)))
+    size = min(1 << max(len(x) - 1, 0).bit_length(), 1 << (most.bit_length() - 1))
+    waiting = None
+    for start in range(0, max(len(x), 1), size):
+        chunk = checker.inputs(x[start : start + size], first_row + start)
+        count, targets = len(chunk), None if y is None else y[start : start + size]
+        full = jax.tree.map(functools.partial(_filled, size=size), (chunk, targets))
+        running = _chunk(model, loss, params, *full, count), count, targets
+        if waiting:  # the device works on this chunk while the last is collected
+            yield _collected(*waiting)
+        waiting = running
+    yield _collected(*running)
+
+
+def _collected(results: Any, count: int, y: Any) -> tuple[np.ndarray, Any, Any]:
+    outputs, values = (None if a is None else np.asarray(a)[:count].copy() for a in results)
+    return outputs, values, y  # type: ignore[return-value]
+
+
+def _filled(x: np.ndarray, size: int) -> np.ndarray:
+    if len(x) == size:
+        return x
+    full = np.zeros((size, *x.shape[1:]), x.dtype)
+    full[: len(x)] = x
+    return full
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any, count: Array) -> Any:
+    def compute(variant: Layer, is_cpu: bool) -> Array:
+        size = rows_per_tile(model, x.shape, is_cpu)
+        if size == len(x):
+            return variant.forward(params, x)[0]
+
+        def tile(i: Array, outputs: Array) -> Array:
+            y = variant.forward(params, lax.dynamic_slice_in_dim(x, i * size, size))[0]
+            return lax.dynamic_update_slice_in_dim(outputs, y.astype(x.dtype), i * size, 0)
+
+        outputs = jnp.zeros((len(x), *output_shape(model, params, x.shape[1:])), x.dtype)
+        return lax.fori_loop(0, -(-count // size), tile, outputs)
+
+    outputs = on_platform(model, compute)
+    if loss is None:
+        return outputs, None
+    outputs = outputs.astype(jnp.float32) if outputs.dtype.itemsize < 4 else outputs
+    return outputs, loss.value(outputs, y)
