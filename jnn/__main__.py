@@ -1,0 +1,5 @@
+"""``python -m jnn``."""
+
+from jnn.cli import run
+
+run()

@@ -1,0 +1,60 @@
+"""The ``jnn`` command."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import jax
+import typer
+
+from jnn.cli import gradcheck, models, sweep, train
+from jnn.text import printable
+
+app = typer.Typer(
+    help="Train and examine neural networks whose backward pass is hand-coded.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+app.command()(train.train)
+app.command("eval")(models.evaluate)
+app.command()(models.predict)
+app.command()(gradcheck.gradcheck)
+app.command()(models.inspect)
+app.command()(sweep.sweep)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command. A user's mistake is one line on standard error, and status 1 or 2."""
+    try:
+        return app(arguments, prog_name="jnn", standalone_mode=False) or 0
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except (ValueError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        message = str(error).partition("\n")[0] or "out of memory"
+    except Exception as error:
+        if not hasattr(error, "format_message"):  # Typer exports no base class for usage errors
+            raise
+        print(*map(printable, error.format_message().splitlines()), sep="\n", file=sys.stderr)
+        return 2
+    print(f"jnn: {printable(message)}", file=sys.stderr)
+    return 1
+
+
+def run() -> None:
+    """The installed command. It keeps compiled programs, so that only the first run compiles."""
+    if jax.config.jax_compilation_cache_dir is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jnn"
+        with contextlib.suppress(OSError):
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(cache, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(cache))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    sys.exit(main())

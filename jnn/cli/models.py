@@ -1,0 +1,142 @@
+"""The commands that use a saved model: ``jnn eval``, ``jnn predict`` and ``jnn inspect``."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from jnn import plots
+from jnn.cli import common as c
+from jnn.cli.train import MODEL, SOURCE
+from jnn.datasets.loading import bundled_name
+from jnn.datasets.pictures import pictures_in
+from jnn.layers.base import Layer
+from jnn.stored import Stored, load
+from jnn.text import table
+
+Saved = Annotated[Path, Argument(metavar="MODEL", help="A model file, or a run's folder.")]
+Data = Annotated[str | None, Option(help="As for train. By default, the model's training data.")]
+Layers = Annotated[Path | None, Option(help="A Python file that defines the model's own layers.")]
+
+
+def evaluate(
+    model: Saved,
+    data: Data = None,
+    target: c.Target = None,
+    out: Annotated[
+        Path | None, Option(help="The folder for the pictures. By default the model's.")
+    ] = None,
+    layers: Layers = None,
+    as_json: c.Json = False,
+) -> None:
+    """Score a model, and draw its confusion matrix and its most confident mistakes."""
+    stored = open_model(model, layers)
+    data = data or _training_data(model, stored)
+    (x, y), how, which = stored.test_set(data, target)
+    c.say(f"scoring {len(y):,} rows of {data}: {which}")
+    scores = stored.metrics((x, y), how)
+    c.report(scores | {"rows": len(y)}, as_json, c.scores_text(scores))
+
+    figures = {}
+    if how.classes:
+        chances = stored.scores(x, how)
+        figures["confusion"] = plots.confusion(y, chances, how.classes)
+        figures["mistakes"] = plots.mistakes(x, y, chances, how.classes)
+    if x.shape[1:] == (2,):
+        figures["surface"] = plots.decision_surface(partial(stored.scores, how=how), x, y)
+    for name, figure in figures.items():
+        path = _beside(model, name) if out is None else out / f"{name}.png"
+        try:
+            plots.save(figure, path)
+            c.say(f"wrote {path}")
+        except OSError as error:  # the scores stand, even if the model's folder is read-only
+            if out:
+                raise
+            c.say(f"could not write {path}: {error.strerror}. --out chooses another folder")
+
+
+def predict(
+    model: Saved,
+    files: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Pictures, folders of them, tables or arrays.")
+    ],
+    layers: Layers = None,
+    as_json: c.Json = False,
+) -> None:
+    """Predict for each picture, and for each row of a table or array."""
+    stored = open_model(model, layers)
+    found: list[dict[str, Any]] = []
+    for given in files:
+        for file in (given.is_dir() and list(pictures_in(given))) or [given]:
+            rows = enumerate(stored.predict(file))
+            found += [result | {"file": str(file), "row": row} for row, result in rows]
+    columns = ["file", "row", "prediction", "confidence"]
+    cells = ([r["file"], str(r["row"]), _shown(r["prediction"]), r["confidence"]] for r in found)
+    c.report(found, as_json, "" if as_json else table(columns, cells))
+
+
+def inspect(
+    model: Saved,
+    file: Annotated[Path | None, Argument(help="An input. By default, the test data.")] = None,
+    index: Annotated[int, Option(min=0, help="Which row, from 0.")] = 0,
+    data: Data = None,
+    target: c.Target = None,
+    out: Annotated[
+        Path | None, Option(help="The picture to write. By default beside the model.")
+    ] = None,
+    layers: Layers = None,
+    as_json: c.Json = False,
+) -> None:
+    """Draw one prediction from the inside; for a model with two inputs, its decision surface."""
+    stored, y = open_model(model, layers), None
+    if file:
+        x, how = stored.inputs(file)
+    else:
+        (x, y), how, _ = stored.test_set(data or _training_data(model, stored), target)
+    if index >= len(x):
+        raise ValueError(f"--index is {index}, and the rows are numbered from 0 to {len(x) - 1}")
+    scores = stored.scores(x[index : index + 1], how)
+    if x.shape[1:] == (2,):
+        figure = plots.decision_surface(partial(stored.scores, how=how), x, y)
+    else:
+        figure = plots.inspection(stored.model, stored.params, x[index], scores[0], how.classes)
+    path = _beside(model, "inspect") if out is None else out if out.suffix else out / "inspect.png"
+    plots.save(figure, path)
+    (result,) = how.predictions(scores)
+    sure = "" if result["confidence"] is None else f" ({result['confidence']:.1%})"
+    c.report(
+        result | {"picture": str(path)},
+        as_json,
+        c.printable(f"predicted {_shown(result['prediction'])}{sure}; wrote {path}"),
+    )
+
+
+def open_model(path: Path, layers: Path | None) -> Stored:
+    defined = c.run_file(layers).values() if layers else ()
+    return load(
+        path, [kind for kind in defined if isinstance(kind, type) and issubclass(kind, Layer)]
+    )
+
+
+def _training_data(model: Path, stored: Stored) -> str:
+    how, folder = stored.preprocessing, model if model.is_dir() else model.parent
+    if how is None:
+        return "xor" if getattr(stored.model, "input_shape", None) == (2,) else "mnist"
+    if how.bundled:
+        return how.bundled
+    if not (folder / SOURCE).exists() or not (model.is_dir() or model.name == MODEL):
+        raise ValueError(f"{model} does not say where its data is: pass --data")
+    source = json.loads((folder / SOURCE).read_bytes())["data"]
+    return bundled_name(source) or str((folder / source).resolve())
+
+
+def _beside(model: Path, name: str) -> Path:
+    if model.is_dir() or model.name == MODEL:
+        return (model if model.is_dir() else model.parent) / f"{name}.png"
+    return model.with_name(f"{model.stem}-{name}.png")
+
+
+def _shown(prediction: Any) -> str:
+    return f"{prediction:.6g}" if isinstance(prediction, float) else str(prediction)

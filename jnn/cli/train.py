@@ -1,0 +1,160 @@
+"""``jnn train``."""
+
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import Annotated
+
+import jax
+from typer import Option
+
+from jnn import datasets, plots
+from jnn.cli import common as c
+from jnn.datasets.loading import bundled_name
+from jnn.recipes import loss_for
+from jnn.storage import description
+from jnn.storage.files import write_atomically, write_csv
+from jnn.stored import Stored, save
+from jnn.training.fit import Run, fit
+
+MODEL, CHECKPOINT, HISTORY, CURVES, SOURCE = FILES = (
+    "model.safetensors",
+    "checkpoint.safetensors",
+    "history.csv",
+    "curves.png",
+    "run.json",
+)
+
+
+def train(
+    data: c.Data = "mnist",
+    model: c.Model = None,
+    target: c.Target = None,
+    epochs: c.Epochs = None,
+    batch_size: c.BatchSize = None,
+    lr: Annotated[float | None, Option(help="The highest learning rate of the schedule.")] = None,
+    optimizer: c.Optimizer = "adamw",
+    seed: c.Seed = 0,
+    out: c.Out = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    overwrite: c.Overwrite = False,
+    validation: Annotated[
+        float | None, Option(help="A share of the training rows to validate on.")
+    ] = None,
+    patience: Annotated[
+        int | None, Option(min=1, help="Stop after so many epochs with no gain in validation.")
+    ] = None,
+    rule: c.Rule = "backprop",
+    task: c.Task = None,
+    ignore: c.Ignore = None,
+    categorical: c.Categorical = None,
+    size: c.Size = None,
+    devices: c.Devices = None,
+    bfloat16: Annotated[
+        bool, Option("--bfloat16", help="Compute in bfloat16, with float32 weights.")
+    ] = False,
+    as_json: c.Json = False,
+) -> None:
+    """Train a model, and score it on held-out data."""
+    if resume and (out is None or overwrite):
+        raise ValueError(
+            "--resume needs --out, the folder of the run to continue, and no --overwrite"
+        )
+    if "JAX_COORDINATOR_ADDRESS" in os.environ:
+        devices = _join_processes(out, devices)
+    chosen, learning_rule = c.choose_devices(devices), c.choose_rule(rule)
+    dataset = datasets.load(
+        data,
+        target,
+        task=task,
+        seed=seed,
+        ignore=ignore or (),
+        categorical=categorical or (),
+        size=size,
+    )
+    rate = None if lr is None else c.check_rate(lr)
+    recipe = c.choose_recipe(
+        dataset, model, optimizer, epochs=epochs, batch_size=batch_size, learning_rate=rate
+    )
+    how, rows, held = dataset.preprocessing, dataset.train, None
+    if validation or patience:
+        rows, held = datasets.hold_out(rows, validation or 0.1, seed)
+    loss = loss_for(recipe.model, how)
+    description.describe(recipe.model)  # a model that cannot be saved is refused before it trains
+
+    folder = c.run_folder(out, Path(data).stem or "data", FILES, resume or overwrite)
+    if resume and (folder / MODEL).exists() and not (folder / CHECKPOINT).exists():
+        raise ValueError(f"{folder} has a model but no {CHECKPOINT} to resume from")
+    leads = jax.process_index() == 0
+    # The earlier run stays whole until this one has a model to put in its place.
+    checkpoint = folder / (
+        f"new-{CHECKPOINT}" if overwrite or (folder / f"new-{CHECKPOINT}").exists() else CHECKPOINT
+    )
+    if overwrite and leads:
+        checkpoint.unlink(missing_ok=True)
+    for note in dataset.notes:
+        c.say(note)
+    c.say(
+        f"training on {c.device_name(chosen)}: {len(rows[0]):,} rows, {recipe.epochs} epochs, "
+        f"batches of {recipe.batch_size}, {recipe.optimizer} at {recipe.learning_rate:g}"
+    )
+    began = time.perf_counter()
+    try:
+        run = fit(
+            recipe.model,
+            rows,
+            loss,
+            recipe.build_optimizer(len(rows[0])),
+            recipe.epochs,
+            recipe.batch_size,
+            seed,
+            validation=held,
+            patience=patience,
+            rule=learning_rule,
+            compute_dtype="bfloat16" if bfloat16 else None,
+            devices=chosen,
+            checkpoint=checkpoint,
+            resume=resume,
+        )
+    except (KeyboardInterrupt, SystemExit):
+        if checkpoint.exists():
+            c.say(f"stopped. To continue, run the same command with --out {folder} --resume")
+        raise
+    seconds = time.perf_counter() - began
+    if not leads:
+        return
+
+    save(folder / MODEL, recipe.model, run.params, how)
+    checkpoint.replace(folder / CHECKPOINT)
+    _write_record(folder, run, math.ceil(len(rows[0]) / recipe.batch_size), data)
+    scores = Stored(recipe.model, run.params).metrics(dataset.test, how)
+    facts = {"task": dataset.task, "epochs": run.epochs, "seconds": seconds, "out": str(folder)}
+    text = f"test {c.scores_text(scores)}, after {seconds:.1f} s of training"
+    c.report(scores | facts | {"device": c.device_name(chosen)}, as_json, text)
+    c.say(f"wrote {folder / MODEL}, with {HISTORY} and {CURVES}")
+
+
+def _write_record(folder: Path, run: Run, steps_per_epoch: int, data: str) -> None:
+    rows = zip(range(1, run.epochs + 1), *run.history.values(), strict=True)
+    write_csv(folder / HISTORY, ["epoch", *run.history], rows)
+    plots.save(plots.learning_curves(run, steps_per_epoch), folder / CURVES)
+    source = bundled_name(data) or os.path.join(
+        ".", os.path.relpath(os.path.expanduser(data), folder)
+    )
+    write_atomically(folder / SOURCE, json.dumps({"data": source}).encode())
+
+
+def _join_processes(out: Path | None, devices: str | None) -> str:
+    if out is None or devices not in (None, "all"):
+        raise ValueError("several processes need the same --out, and use all their devices")
+    count, number = (os.environ.get(f"JAX_{name}") for name in ("NUM_PROCESSES", "PROCESS_ID"))
+    address = os.environ["JAX_COORDINATOR_ADDRESS"]
+    jax.distributed.initialize(
+        address,
+        None if count is None else int(count),
+        None if number is None else int(number),
+        coordinator_bind_address=address,  # JAX would listen on every interface
+    )
+    return "all"
