@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jnn.trees import cast_like, zeros_like
 
-CPU_TILE_BYTES = int(__import__("os").environ.get("MT", 16)) << 20
+CPU_TILE_BYTES = 16 << 20
 """About half of a last-level cache."""
 ACCELERATOR_TILE_BYTES = 4 << 30
 
@@ -49,7 +49,7 @@ def over_tiles(
         return jax.tree.map(lambda a, b: a + b.astype(a.dtype), total, part), result
 
     start = jax.tree.map(_at_least_float32, zeros_like(sums))
-    total, results = lax.scan(step, start, tiles, unroll=int(__import__("os").environ.get("U", 1)))
+    total, results = lax.scan(step, start, tiles)
     joined = jax.tree.map(lambda x: x.reshape(count * size, *x.shape[2:])[:n], results)
     return cast_like(total, sums), joined
 

@@ -138,7 +138,11 @@ def fit(
     state = sharding.place(state, mesh) if mesh else state
     by_epoch = validation is not None or callback is not None
     steps = () if out_of_patience() else job.stretches(program, state, seed, history, by_epoch)
-    with deferred_signals(keeper is not None) as signals, progress_bar(progress, epochs) as show:
+    with (
+        deferred_signals(keeper is not None) as signals,
+        progress_bar(progress, epochs) as show,
+        sharding.explained(mesh),
+    ):
         for stretch in steps:
             state, stop = stretch.after, False
             current = sharding.local(state.params, mesh)

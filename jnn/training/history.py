@@ -25,7 +25,7 @@ class History:
         An epoch's mean is taken in one go, so how the steps came in changes no bit of it.
         """
         if losses.ndim == 1 and (room := KEPT_STEPS - len(self.step_losses)):
-            self.step_losses = np.append(self.step_losses, losses[:room].astype(np.float32))
+            self.step_losses = np.append(self.step_losses, losses[:room])
         ends = ends + len(self.open_sizes)
         losses = np.concatenate([self.open_losses, losses], -1)
         sizes = np.concatenate([self.open_sizes, sizes])

@@ -1,6 +1,8 @@
 """Data parallelism: every device holds the model and takes a share of each batch."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -61,6 +63,20 @@ def over_devices(compute: Callable[..., Any], mesh: Mesh | None, shared: Any, ro
 
 def spans_processes(mesh: Mesh | None) -> bool:
     return mesh is not None and len({d.process_index for d in mesh.devices.flat}) > 1
+
+
+@contextlib.contextmanager
+def explained(mesh: Mesh | None) -> Iterator[None]:
+    """Say what a failed exchange between processes means."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not spans_processes(mesh) or not re.search("gloo|nccl|unavailable", str(error), re.I):
+            raise
+        raise ConnectionError(
+            "another process has died or cannot be reached. Start them all again, and resume "
+            "from the checkpoint"
+        ) from error
 
 
 def writes_files(mesh: Mesh | None) -> bool:

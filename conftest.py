@@ -1,0 +1,29 @@
+"""Settings for the tests and the doctests, made before JAX starts."""
+
+import os
+
+# The tests are small and many, so compiling is most of their time.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture
+def cpu():
+    """For tests of what is promised on a CPU only, such as equal bits."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
