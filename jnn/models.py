@@ -53,7 +53,7 @@ def fast(outputs: int = 10) -> Sequential:
 
 
 def stack(shape: Shape, outputs: int = 10) -> Sequential:
-    """Blocks of convolution, ReLU and pool, as many as halve images of ``shape`` to under 8 wide."""
+    """As many blocks of convolution, ReLU and pool as halve ``shape`` to under 8 wide."""
     layers: list[Layer] = []
     height, width, features = shape[0], shape[1], 16
     while not layers or max(height, width) >= 8:

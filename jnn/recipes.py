@@ -68,7 +68,7 @@ class Recipe:
 def recipe(
     how: Preprocessing, rows: int, model: str | Layer | None = None, optimizer: str = "adamw"
 ) -> Recipe:
-    """Choose for ``rows`` examples. ``model`` is a preset's name, a model, or None for the usual."""
+    """Choose for ``rows`` examples. ``model`` is a preset's name, a model, or None."""
     shape = tuple(how.shape)
     if optimizer not in OPTIMIZERS:
         raise ValueError(f"unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}")

@@ -63,7 +63,7 @@ class Stored:
     def test_set(
         self, source: str | Path, target: str | None = None
     ) -> tuple[Pair, Preprocessing, str]:
-        """Return a source's test split, the rows that training held out of it, or else all of it."""
+        """Return a source's test split, the rows that training held out, or else all of it."""
         raw, is_split = loading.read_test(source, target, self.preprocessing)
         how = self.preprocessing or self._assumed(raw)
         data, which = loading.test_rows(raw, is_split, how)
@@ -93,7 +93,10 @@ class Stored:
         first = next(
             (trees.at(self.params, p) for p, layer in self.model.walk() if layer.linear), {}
         )
-        weight, declared = np.shape(first.get("weight")), getattr(self.model, "input_shape", None)
+        weight, declared = (
+            np.shape(first.get("weight", 0)),
+            getattr(self.model, "input_shape", None),
+        )
         shape: Sequence[int]
         if declared and len(declared) == 3:
             shape = declared
@@ -114,7 +117,7 @@ class Stored:
 def save(
     path: str | Path, model: Layer, params: Params, preprocessing: Preprocessing | None = None
 ) -> None:
-    """Write a model, whole or not at all: as safetensors or, to a .json path, for the JS programs."""
+    """Write a model, whole or not at all: as safetensors or, to .json, for the JS programs."""
     if not isinstance(model, Layer):
         raise TypeError(f"save takes (path, model, params); the model is a {type(model).__name__}")
     params = trees.unflatten({k: np.asarray(v) for k, v in trees.flatten(params).items()})
@@ -180,7 +183,7 @@ def _check(model: Layer, params: Params, how: Preprocessing | None) -> None:
         own = trees.at(params, path)
         if (
             layer.linear
-            and np.shape(own.get("weight"))[-1:] != (getattr(layer, "features", None),)
+            and np.shape(own.get("weight", 0))[-1:] != (getattr(layer, "features", None),)
             and hasattr(layer, "features")
         ):
             raise ValueError(f"{path}: params has no weight that fits {layer!r}")

@@ -50,7 +50,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 def run() -> None:
     """The installed command. It keeps compiled programs, so that only the first run compiles."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jnn"
         with contextlib.suppress(OSError):
             cache.mkdir(mode=0o700, parents=True, exist_ok=True)

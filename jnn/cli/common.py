@@ -108,7 +108,7 @@ def check_rate(rate: float) -> float:
 
 
 def own_model(spec: str, outputs: int) -> Layer:
-    """``FILE.py:NAME``: a model, or a function that returns one and may take the outputs' number."""
+    """``FILE.py:NAME``: a model, or a function from nothing or the outputs' number to one."""
     file, _, name = (f"{spec}:model" if spec.endswith(".py") else spec).rpartition(":")
     found = run_file(Path(file)).get(name)
     if callable(found):
@@ -128,7 +128,7 @@ def run_file(path: Path) -> dict[str, Any]:
 
 
 def run_folder(out: Path | None, stem: str, files: Sequence[str], reuse: bool) -> Path:
-    """Return the folder to write in: never one with an earlier run's ``files``, unless ``reuse``."""
+    """Return the folder to write in: not one with an earlier run's ``files``, unless ``reuse``."""
     if out is None:
         for number in itertools.count(1):
             with contextlib.suppress(FileExistsError):

@@ -79,6 +79,7 @@ def sweep(
         "settings": result.summary(),
         "out": str(folder),
     }
-    text = f"{result}\nbest by validation: {result.best.label}, seed {run.seed}; test {c.scores_text(scores)}"
+    best = f"best by validation: {result.best.label}, seed {run.seed}"
+    text = f"{result}\n{best}; test {c.scores_text(scores)}"
     c.report(scores | facts, as_json, text)
     c.say(f"wrote {folder / MODEL}, with {TABLE} and {CURVES}")

@@ -155,6 +155,7 @@ def _join_processes(out: Path | None, devices: str | None) -> str:
         address,
         None if count is None else int(count),
         None if number is None else int(number),
+        heartbeat_timeout_seconds=30,
         coordinator_bind_address=address,  # JAX would listen on every interface
     )
     return "all"

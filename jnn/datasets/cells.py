@@ -33,7 +33,7 @@ def numbers(table: Any, source: str) -> np.ndarray:
                 text,
                 ~text.str.fullmatch(NUMBER),
                 source,
-                "is not a plain number. Correct it, or pass --ignore or --categorical for the column",
+                "is not a plain number. Correct it, or pass --ignore or --categorical",
             )
         _check_commas(list(texts.values()), table.attrs.get("decimal_point"), source)
         table = table.copy()
@@ -94,14 +94,16 @@ def _check_commas(texts: list[Any], point: tuple[int, str] | None, source: str) 
             commas[0],
             0,
             source,
-            f"has a comma, but {point[1]} on line {point[0]} has a point. Use one decimal mark, and no thousands separator",
+            f"has a comma, but {point[1]} on line {point[0]} has a point. "
+            "Use one decimal mark, and no thousands separator",
         )
     if commas and all(cells.str.fullmatch(GROUPED).all() for cells in commas):
         _raise(
             commas[0],
             0,
             source,
-            "may have a decimal comma or a thousands separator. Save the table with decimal points, and no separator",
+            "may have a decimal comma or a thousands separator. "
+            "Save the table with decimal points, and no separator",
         )
 
 

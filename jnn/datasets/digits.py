@@ -25,7 +25,7 @@ def read_digit(path: Path) -> np.ndarray:
 
 
 def _opaque(grey: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-    """Fill what is transparent: with the paper's shade or, if there is no paper, against the ink."""
+    """Fill what is transparent: with the paper's shade or, with no paper, against the ink."""
     if np.median(alpha) > 0.5:
         behind = np.median(grey[alpha > 0.5])
         return grey * alpha + behind * (1 - alpha)

@@ -45,7 +45,8 @@ def read_idx(path: str | Path) -> np.ndarray:
 
 def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
     """The folder's IDX files, by split and part. Some archives put each in a folder of its name."""
-    found, sets = {}, set()
+    found: dict[tuple[str, str], Path] = {}
+    sets = set()
     for path in sorted(folder.iterdir()):
         match = NAME.fullmatch(path.name)
         if match and not path.name.startswith("."):

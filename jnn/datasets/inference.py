@@ -30,7 +30,8 @@ def infer_target(table: Any, source: str) -> str:
             return found[0]
     if _side(table.shape[1]):
         raise ValueError(
-            f"{source} has {table.shape[1]} columns, which look like pixels with no label. Name one with --target"
+            f"{source} has {table.shape[1]} columns, which look like pixels with no label. "
+            "Name one with --target"
         )
     if not _side(table.shape[1] - 1):
         return table.columns[-1]
@@ -38,7 +39,8 @@ def infer_target(table: Any, source: str) -> str:
     ends = [name for name, share in shares.items() if len(share) <= 100 and share.max() < 0.75]
     if len(ends) != 1:
         raise ValueError(
-            f"{source}: the label could be the first column or the last. Pass --target 0 or --target -1"
+            f"{source}: the label could be the first column or the last. "
+            "Pass --target 0 or --target -1"
         )
     return ends[0]
 
@@ -99,7 +101,7 @@ def _for_targets(train: Raw, task: str) -> dict[str, Any]:
     classes = _sorted(labels(train))
     if not 2 <= len(classes) <= 10_000:
         raise ValueError(
-            f"{train.source}: classification needs 2 to 10,000 classes, and there are {len(classes)}"
+            f"{train.source}: classification needs 2 to 10,000 classes, not {len(classes)}"
         )
     return found | {"classes": classes}
 

@@ -202,7 +202,8 @@ def _training_columns(
         table = table.drop(columns=index)
     if table.shape[1] < 2:
         raise ValueError(
-            f"{source} needs a column to predict and another, separated by commas, semicolons or tabs"
+            f"{source} needs a column to predict and another, "
+            "separated by commas, semicolons or tabs"
         )
     if column is None:
         column = inference.infer_target(table, source)

@@ -40,7 +40,7 @@ def read_folder(folder: Path, notes: list[str]) -> tuple[Raw, Raw | None]:
     if not test and len(named) > 1:  # one class among others that happens to be called "train"
         return _labelled(folder, notes), None
     notes += [f"left out {path}" for path in named.values() if path not in (train, test)]
-    return _labelled(train, notes), test and _labelled(test, notes)
+    return _labelled(train, notes), _labelled(test, notes) if test else None
 
 
 def pictures_in(folder: Path) -> Iterator[Path]:
@@ -110,7 +110,9 @@ def _has_colour(picture: Any) -> bool:
 
 
 def _labelled(folder: Path, notes: list[str]) -> Raw:
-    paths, labels, others = [], [], []
+    paths: list[Path] = []
+    labels: list[str] = []
+    others = []
     for entry in _visible(folder):
         files = list(_files(entry)) if entry.is_dir() else [entry]
         own = [path for path in files if path.suffix.lower() in SUFFIXES and entry.is_dir()]

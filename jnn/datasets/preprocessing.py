@@ -32,7 +32,7 @@ class Preprocessing:
     target_mean: Sequence[float] | None = None
     target_std: Sequence[float] | None = None
     bundled: str | None = None
-    """``"mnist"`` or ``"xor"``, if that was the data. MNIST's models find the digit in a picture."""
+    """``"mnist"`` or ``"xor"``, if that was the data. An MNIST model finds a picture's digit."""
     held_out: dict[str, Any] | None = None
     """The checksum of the data and the seed, if a test split was drawn from it."""
 

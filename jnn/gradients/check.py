@@ -79,15 +79,15 @@ def gradcheck(
     rng = np.random.default_rng(seed)
     with _exactly():
         if isinstance(subject, Loss):
-            layer = _LossLayer(subject, jnp.asarray(np.asarray(x)))
-            return Report(_check("loss", layer, {}, _wide(params), None, rng, tolerance))
+            as_layer = _LossLayer(subject, jnp.asarray(np.asarray(x)))
+            return Report(_check("loss", as_layer, {}, _wide(params), None, rng, tolerance))
         params, x = jax.tree.map(_wide, params), _wide(x)
         if not trees.finite((params, x)):
             raise ValueError("gradcheck needs finite parameters and inputs")
         rows = []
         for path, layer, own, entering in _layers(subject, params, x):
             name = path or layer.kind
-            modes = [training] if layer.modal else [None]
+            modes: list[Training | None] = [training if layer.modal else None]
             if layer.modal and training is None:
                 modes.append(Training(jax.random.key(seed)))
             for mode in modes:
@@ -122,9 +122,7 @@ def _check(
         return trees.merge(fixed, trees.unflatten(point).get("params", {})), point["input"]
 
     def plain(point: Params) -> Array:
-        return forward(layer.layer if isinstance(layer, _Fast) else layer, *split(point), training)[
-            0
-        ]
+        return forward(layer, *split(point), training)[0]
 
     out = jax.eval_shape(plain, given)
     dy = rng.normal(size=out.shape).astype(out.dtype)
@@ -249,9 +247,7 @@ class _LossLayer(Layer):
 @contextlib.contextmanager
 def _exactly() -> Iterator[None]:
     """Float64 and full-precision products, in this thread only. TPUs have no float64."""
-    device = (
-        jax.devices("cpu")[0] if jax.default_backend() == "tpu" else jax.config.jax_default_device
-    )
+    device = "cpu" if jax.default_backend() == "tpu" else jax.default_device.value
     with jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.default_device(device):
         yield
 

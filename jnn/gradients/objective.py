@@ -163,7 +163,8 @@ def up_to_loss(model: Layer, loss: Loss) -> Layer:
     if not isinstance(loss, Loss):
         raise TypeError(
             "the loss must bring its own gradient: use jnn.cross_entropy, "
-            f"jnn.binary_cross_entropy, jnn.squared_error or jnn.Loss(value, gradient); got {loss!r}"
+            "jnn.binary_cross_entropy, jnn.squared_error or jnn.Loss(value, gradient); "
+            f"got {loss!r}"
         )
     if type(model) is not Sequential or not model.layers:
         return model

@@ -12,7 +12,7 @@ from jax import Array
 
 from jnn import trees
 from jnn.gradients.functions import checked_batch
-from jnn.gradients.hooks import Rule
+from jnn.gradients.hooks import Rule, Visit
 from jnn.gradients.objective import Objective
 from jnn.layers.base import Layer, Training
 from jnn.layers.containers import Sequential
@@ -138,7 +138,9 @@ def traced(
 ) -> Trace:
     done = objective.forward(_marked(objective.model), params, x, y, training, feedback)
     grads, visits = done.backward(jnp.full(len(x), 1 / len(x), done.losses.dtype))
-    records, kinds, entries = {}, {}, {}
+    records = {}
+    kinds: dict[str, str] = {}
+    entries: dict[str, Visit] = {}
     for v in visits:
         path, _, end = v.path.rpartition(".") if isinstance(v.layer, _Mark) else (v.path, "", "")
         entries.setdefault(path, v)

@@ -66,7 +66,7 @@ class Layer:
         """Return the output, and whatever `backward` needs."""
         raise NotImplementedError(f"{type(self).__name__} has no forward(params, x)")
 
-    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+    def backward(self, params: Params, saved: Any, dy: Array, /) -> tuple[Params, Array]:
         """Return the gradients of the parameters and of the input."""
         raise NotImplementedError(f"{type(self).__name__} has no backward(params, saved, dy)")
 

@@ -98,8 +98,8 @@ def _images(x: Array) -> Array:
     return x.reshape(-1, *x.shape[-3:])
 
 
-def _correlate(a: Array, b: Array, layouts: tuple[str, str, str], *args: Any, **kw: Any) -> Array:
+def _correlate(a: Array, b: Array, layouts: Any, stride: Any, pads: Any, **dilation: Any) -> Array:
     dtype = jnp.result_type(a, b)
     return lax.conv_general_dilated(
-        a.astype(dtype), b.astype(dtype), *args, dimension_numbers=layouts, **kw
+        a.astype(dtype), b.astype(dtype), stride, pads, dimension_numbers=layouts, **dilation
     )

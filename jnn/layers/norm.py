@@ -32,7 +32,7 @@ def layer_norm_backward(params: Params, saved: Any, dy: Array) -> tuple[Params, 
 def batch_norm_forward(
     params: Params, x: Array, training: Training | None = None, epsilon: float = 1e-5
 ) -> tuple[Array, Any]:
-    """As layer norm, with a mean and variance per feature: the batch's in training, else running."""
+    """As layer norm, with statistics per feature: the batch's in training, else running ones."""
     wide = _widened(params, x)
     if training is None:
         running = lax.stop_gradient(params[RUNNING])

@@ -14,7 +14,9 @@ from jnn.trees import Params
 
 def max_pool_forward(x: Array, window: Window) -> tuple[Array, tuple[Array, Array]]:
     """y = the largest value in each window, or NaN if it holds one. Saves x and y."""
-    y = _reduce(x, -np.inf, lax.max, window)
+    y, *others = (_read(x, offset, window) for offset in window.offsets)
+    for value in others:  # lax.reduce_window's maximum loses NaNs on some CPUs
+        y = jnp.where((y >= value) | jnp.isnan(y), y, value)
     return y, (x, y)
 
 
@@ -36,7 +38,7 @@ def max_pool_backward(
 
 def avg_pool_forward(x: Array, window: Window) -> tuple[Array, Array]:
     """y = the mean of each window, not counting padding. Saves x, for its shape."""
-    return averaged(_reduce(x, 0, lax.add, window), window, x.shape), x
+    return averaged(_sums(x, window), window, x.shape), x
 
 
 def avg_pool_backward(x: Array, dy: Array, window: Window) -> Array:
@@ -127,12 +129,12 @@ def averaged(sums: Array, window: Window, shape: Shape) -> Array:
     return sums / counts.astype(sums.dtype)
 
 
-def _reduce(x: Array, identity: float, combine: Any, window: Window) -> Array:
+def _sums(x: Array, window: Window) -> Array:
     lead = x.ndim - 3
     return lax.reduce_window(
         x,
-        np.array(identity, x.dtype),
-        combine,
+        np.zeros((), x.dtype),
+        lax.add,
         (1,) * lead + (*window.size, 1),
         (1,) * lead + (*window.stride, 1),
         ((0, 0),) * lead + (*window.pads, (0, 0)),

@@ -110,7 +110,7 @@ def _scores(ax: Any, scores: np.ndarray, classes: Sequence[Any] | None) -> None:
     ax.invert_yaxis()
     ax.set(
         xticks=[],
-        title=f"predicted: {plain(classes[scores.argmax()])}" if classes else "prediction",
+        title=f"predicted: {plain(classes[int(scores.argmax())])}" if classes else "prediction",
     )
     ax.margins(x=0.25)
     ax.spines[["top", "right", "bottom"]].set_visible(False)

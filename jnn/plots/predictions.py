@@ -29,9 +29,9 @@ def confusion(labels: np.ndarray, chances: np.ndarray, classes: Sequence[Any]) -
     ax.imshow(shade, cmap="Blues", vmin=0)
     for (i, j), count in np.ndenumerate(counts):
         colour = "white" if shade[i, j] > 0.6 * shade.max() else "black"
-        ax.text(j, i, count or "", ha="center", va="center", color=colour, fontsize=8)
+        ax.text(j, i, str(count or ""), ha="center", va="center", color=colour, fontsize=8)
     names = [plain(classes[i]) for i in shown]
-    slant = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if max(map(len, names)) > 3 else {}
     ax.set_xticks(range(len(shown)), names, **slant)
     ax.set_yticks(range(len(shown)), names)
     title = f"{(predicted == labels).mean():.2%} of {len(labels):,} right"
@@ -57,7 +57,7 @@ def mistakes(
 
 
 def decision_surface(scores: Any, x: np.ndarray, labels: np.ndarray | None = None) -> "Figure":
-    """For two inputs. ``scores`` maps rows (N, 2) to probabilities (N, classes) or values (N, 1)."""
+    """``scores`` maps rows of two inputs to probabilities (N, classes) or values (N, 1)."""
     margin = 0.25 * np.maximum(np.ptp(x, axis=0), 1)
     across, up = np.meshgrid(*np.linspace(x.min(0) - margin, x.max(0) + margin, 200).T)
     surface = scores(np.stack([across.ravel(), up.ravel()], 1)).reshape(200, 200, -1)
@@ -73,6 +73,6 @@ def decision_surface(scores: Any, x: np.ndarray, labels: np.ndarray | None = Non
             mesh, label="probability of the second class" if count == 2 else "prediction"
         )
     colours = {"c": "white"} if labels is None or count == 1 else {"c": labels} | style
-    ax.scatter(*x.T, edgecolors="black", s=90 if len(x) < 20 else 16, **colours)
+    ax.scatter(x[:, 0], x[:, 1], edgecolors="black", s=90 if len(x) < 20 else 16, **colours)
     ax.set(xlabel="first input", ylabel="second input", title="Decision surface")
     return figure

@@ -155,7 +155,8 @@ def _numbers(value: Any, shape: tuple[int, ...], place: str) -> np.ndarray:
                 or not abs(value) < 3e38
             ):
                 raise ValueError(
-                    f"{place} must be a finite number, got {'null' if value is None else repr(value)[:40]}"
+                    f"{place} must be a finite number, "
+                    f"got {'null' if value is None else repr(value)[:40]}"
                 )
         elif not isinstance(value, list) or len(value) != shape[0]:
             found = len(value) if isinstance(value, list) else "no list"

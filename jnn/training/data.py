@@ -122,8 +122,8 @@ class Checker:
 def unpack(pair: Any) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError(
-            f"data must be a pair (x, y) or an iterable of such batches; got a {type(pair).__name__}"
-            " where a pair belongs"
+            "data must be a pair (x, y) or an iterable of such batches; "
+            f"got a {type(pair).__name__} where a pair belongs"
         )
     x, y = numbers(pair[0], "x"), numbers(pair[1], "y")
     if not len(x):

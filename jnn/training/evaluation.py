@@ -26,7 +26,7 @@ CHUNK_BYTES = 16 << 20
 
 def predict(model: Layer, params: Params, x: Any) -> np.ndarray:
     """Return the model's outputs for the rows of ``x``, or for those of an iterable of batches."""
-    if (isinstance(x, list | tuple) and not (x and _is_batch(x[0]))) or hasattr(x, "__array__"):
+    if hasattr(x, "__array__") or (isinstance(x, list | tuple) and _are_rows(model, params, x)):
         x = inputs.numbers(x, "x")
         if x.shape == getattr(model, "input_shape", None) != (1,):
             return predict(model, params, x[None])[0]
@@ -81,6 +81,16 @@ def _correct(outputs: np.ndarray, y: np.ndarray, loss: Loss) -> np.ndarray | Non
     if loss == cross_entropy or (is_binary and y.shape[-1] > 1 and (y.sum(-1) == 1).all()):
         return outputs.argmax(-1) == y.argmax(-1)
     return (outputs > 0.5) == (y == 1) if is_binary else None
+
+
+def _are_rows(model: Layer, params: Params, items: Any) -> bool:
+    """Whether a list holds examples. A batch has targets, or gives a row of outputs per row."""
+    if not items or _is_batch(items[0]) or getattr(items[0], "ndim", 0) < 2:
+        return not (items and _is_batch(items[0]))
+    try:
+        return len(output_shape(model, params, tuple(items[0].shape))) != 2
+    except (ValueError, KeyError):
+        return True
 
 
 def _is_batch(item: Any) -> bool:

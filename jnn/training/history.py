@@ -1,5 +1,7 @@
 """Turn the losses of steps into a history of epochs."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 KEPT_STEPS = 50_000
@@ -38,7 +40,7 @@ class History:
             self.epoch += len(ends)
         self.open_losses, self.open_sizes = losses[..., done:], sizes[done:]
 
-    def add_scores(self, scores: dict[str, np.ndarray | float]) -> None:
+    def add_scores(self, scores: Mapping[str, np.ndarray | float]) -> None:
         """Note the validation scores of the epoch that has just ended."""
         for name, value in scores.items():
             self._column(f"val_{name}")[..., self.epoch - 1] = value

@@ -85,8 +85,11 @@ class Job:
 
     def first_steps(self, runs: int) -> int:
         """A guess, on the safe side, at the steps that fit in a stretch."""
-        products = workload(self.model, self.checker.shape).row_products * self.source.width
-        return max(1, int(2e9 / (runs * (products + 1e4))))
+        if self.mesh:
+            return 1  # nothing tells how long an exchange between the devices takes
+        load = workload(self.model, self.checker.shape)
+        work = load.row_products * self.source.width + 10 * load.parameter_bytes  # the update too
+        return max(1, int(2e9 / (runs * (work + 1e4))))
 
     def stretches(
         self, program: Program, state: State, seeds: Any, history: History, by_epoch: bool
@@ -161,11 +164,11 @@ def prepare(
         source = Arrays(x, checker.targets(y, len(x)), batch_size, width, shuffle, checker)
     else:
         x, y = checker.batch((x, y), 0)
-        source = Arrays(*sharding.place((x, y), mesh), batch_size, width, shuffle)
+        x, y = sharding.place((x, y), mesh)
+        source = Arrays(x, y, batch_size, width, shuffle)
 
-    if compute_dtype is not None and not jnp.issubdtype(
-        compute_dtype := jnp.dtype(compute_dtype), jnp.floating
-    ):
+    compute_dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
+    if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
         raise ValueError(
             f"compute_dtype must be a float type such as bfloat16, got {compute_dtype}"
         )

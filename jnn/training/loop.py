@@ -57,7 +57,7 @@ class Program:
     def advance(
         self, state: State, x: Array, y: Array, order: Array, first: Array, last: Array
     ) -> tuple[State, Array]:
-        """Take the steps ``order[first:last]``. Returns the state, and each step's loss in place."""
+        """Take the steps ``order[first:last]``. Returns the state, and the steps' losses."""
 
         def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             rows = lax.dynamic_index_in_dim(order, i, keepdims=False, allow_negative_indices=False)

@@ -18,7 +18,7 @@ from jnn.training.fit import Run
 
 @dataclass(frozen=True, eq=False)
 class Setting:
-    """One point of the grid. The mean and spread, by epoch, are of the runs that did not diverge."""
+    """One point of the grid. Its mean and spread, by epoch, leave out runs that diverged."""
 
     settings: dict[str, Any]
     runs: list[Run]

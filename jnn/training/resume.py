@@ -75,7 +75,7 @@ class Checkpoint:
             raise ValueError(f"cannot resume from {self.path}: the optimizer's state differs")
         history.restore(arrays["history"])
         parts = {name: arrays.get(name, {}) for name in State._fields}
-        state = State(**parts)._replace(optimizer=structure.unflatten(stored))
+        state = State(**parts)._replace(optimizer=jax.tree.unflatten(structure, stored))
         return jax.device_put((state, arrays.get("best")))
 
 

@@ -115,7 +115,7 @@ class _Trainer:
         on_cpu = getattr(self.devices[0], "platform", jax.default_backend()) == "cpu"
         workers = max(len(self.devices), min(os.cpu_count() or 1, 8) if on_cpu else 1)
         size = self._group_size(program, entries, workers, on_cpu)
-        x64, precision = jax.config.jax_enable_x64, jax.config.jax_default_matmul_precision
+        x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
         jobs = [self._job_on(device) for device in self.devices]
 
         def work(number: int) -> list[Run]:
@@ -214,7 +214,8 @@ class _Trainer:
 def _unstacked(tree: Any, count: int) -> list[Any]:
     """Each run's part of a group's arrays, on the host."""
     leaves, structure = jax.tree.flatten(jax.device_get(tree))
-    return [structure.unflatten([a[i] if count > 1 else a for a in leaves]) for i in range(count)]
+    each = ([a[i] if count > 1 else a for a in leaves] for i in range(count))
+    return [jax.tree.unflatten(structure, own) for own in each]
 
 
 def _entries(grid: Mapping[str, Iterable[Any]], seeds: Iterable[int]) -> list[Entry]:

@@ -88,7 +88,7 @@ def test_the_right_values(tmp_path):
         (changed(4, 3, "Dog"), "line 6.*another letter case"),
         (changed(4, 3, "dog,extra"), "line 6 has 5 cells"),
         (changed(4, 1, '"1,234"'), "line 6, column 'count': '1,234' has a comma"),
-        ("a;kind\n1,234;x\n2,500;y\n", "line 2.*decimal comma or a thousands separator"),
+        ("a;kind\n" + "1,234;x\n2,500;y\n" * 5, "line 2.*decimal comma or a thousands separator"),
         (text([[f"${r[0]}", *r[1:]] for r in ROWS]), "line 2, column 'length'.*not a plain number"),
         (text([[f"name{i}", *r[1:]] for i, r in enumerate(ROWS)]), "30 different texts.*--ignore"),
         (text(ROWS * 5) + "1,2,red,cat,9\n", "line 152"),
@@ -128,8 +128,8 @@ def test_preprocessing_travels_with_the_model(tmp_path):
 
 
 def test_mnist_as_csv(tmp_path):
-    x, y = (a[:60] for a in jnn.datasets.bundled.mnist_split("test"))
-    pixels = (x.reshape(60, -1) * 255).round().astype(int).astype(str).tolist()
+    x, y = (a[:100] for a in jnn.datasets.bundled.mnist_split("test"))
+    pixels = (x.reshape(100, -1) * 255).round().astype(int).astype(str).tolist()
     first, names = (
         [[str(label), *row] for label, row in zip(y, pixels, strict=True)],
         [f"pixel{i}" for i in range(784)],

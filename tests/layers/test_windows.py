@@ -109,8 +109,12 @@ def test_each_way(way, layers, channels, whole, cpu):
 def test_a_nan_reaches_the_same_values_on_the_fast_path(way, layers, channels, cpu):
     model, x = jnn.Sequential(*layers), normal(3, 12, 12, channels)
     x[1, 5, 6, 0] = np.nan
-    plain, fast = both_lowerings(model, random_params(model, x.shape[1:]), x)
+    params = random_params(model, x.shape[1:])
+    dy = np.cos(model.forward(params, x)[0]) if way is products.Block else None
+    plain, fast = both_lowerings(model, params, x, dy)
     assert np.isnan(plain[0][1]).any()
+    if way is products.Block:  # its zeros carry a NaN to the rest of that example's cell
+        plain, fast = ((y, dparams, dx[::2]) for y, (dparams, dx) in (plain, fast))
     assert_close(fast, plain)
 
 
