@@ -1,0 +1,1 @@
+"""Timings of jnn beside its peers. ``docs/performance.md`` has the method and the results."""

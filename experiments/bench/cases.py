@@ -1,0 +1,109 @@
+"""The networks, as plain data from which every contestant builds its own."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+Spec = tuple[Any, ...]
+RELU, SIGMOID, NORM, FLATTEN, MEAN = ("relu",), ("sigmoid",), ("norm",), ("flatten",), ("mean",)
+POOL = ("max", 2, 2)  # window, stride
+
+
+def conv(features: int, kernel: int, stride: int = 1, padding: int = 0, bias: bool = True) -> Spec:
+    return "conv", features, kernel, stride, padding, bias
+
+
+def same(features: int, kernel: int = 3, stride: int = 1, bias: bool = True) -> Spec:
+    return conv(features, kernel, stride, kernel // 2, bias)
+
+
+def head(*sizes: int, activation: Spec = RELU) -> list[Spec]:
+    return [layer for size in sizes for layer in (("dense", size), activation)][:-1]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One job: ``epochs`` over ``rows`` examples, from MNIST where the shape allows."""
+
+    layers: list[Spec]
+    batch: int
+    shape: tuple[int, ...] = (28, 28, 1)
+    rows: int = 12_800
+    epochs: int = 1
+    adam: bool = False  # or else SGD
+
+    @property
+    def rate(self) -> float:
+        return 1e-3 if self.adam else 1e-2
+
+    @property
+    def is_xor(self) -> bool:
+        """XOR has squared error; all else cross-entropy."""
+        return self.shape == (2,)
+
+    @property
+    def steps(self) -> int:
+        return self.rows // self.batch * self.epochs
+
+    def weights(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
+        """Each Conv's and Dense's weight (HWIO, or in by out), and the shape before any Flatten."""
+        rng, shape = np.random.default_rng(0), self.shape
+        for kind, *sizes in _leaves(self.layers):
+            size = None
+            if kind == "conv":
+                features, kernel, stride, padding, _ = sizes
+                size = kernel, kernel, shape[-1], features
+                after = *((n + 2 * padding - kernel) // stride + 1 for n in shape[:2]), features
+            elif kind == "dense":
+                size, after = (math.prod(shape), sizes[0]), (sizes[0],)
+            elif kind in ("max", "avg"):
+                after = *((n - sizes[0]) // sizes[1] + 1 for n in shape[:2]), shape[-1]
+            else:
+                after = shape[-1:] if kind == "mean" else shape
+            if size:
+                yield (rng.normal(size=size) / math.prod(size[:-1]) ** 0.5).astype("f4"), shape
+            shape = after
+
+
+def _leaves(layers: list[Spec]) -> Iterator[Spec]:
+    for layer in layers:
+        yield from _leaves(layer[1]) if layer[0] == "residual" else [layer]
+
+
+def _two(first: Spec, second: Spec, *sizes: int) -> list[Spec]:
+    return [first, RELU, POOL, second, RELU, POOL, FLATTEN, *head(*sizes)]
+
+
+_CNN = Case([conv(16, 3, bias=False), POOL, FLATTEN, *head(10)], 128, rows=51_200)
+MAIN = {
+    "cnn-1": replace(_CNN, batch=1, rows=12_800),
+    "cnn-32": replace(_CNN, batch=32),
+    "cnn-128": _CNN,
+    "convnet": Case(_two(conv(32, 3), conv(64, 3), 10), 128),
+    "lenet": Case(_two(same(6, 5), conv(16, 5), 120, 84, 10), 128),
+    "fast": Case(_two(conv(24, 5), conv(32, 3), 256, 10), 256, adam=True),
+    "784-30-10": Case(head(30, 10, activation=SIGMOID), 10, (784,), 60_000, epochs=3),
+    "784-256-10": Case(head(256, 10), 128, (784,), 51_200, epochs=3),
+    "xor": Case([*head(3, 1, activation=SIGMOID), SIGMOID], 1, (2,), 4, epochs=10_000),
+}
+
+_COLOUR, _LARGE = (32, 32, 3), (64, 64, 3)
+_BLOCK = "residual", [same(32, bias=False), NORM, RELU, same(32, bias=False), NORM]
+_PAIRS = [same(32), RELU, same(32), RELU, POOL, same(64), RELU, same(64), RELU, POOL]
+_STRIDES = [same(24, 3, 2), RELU, same(48, 3, 2), RELU, same(96, 3, 2), RELU]
+_STEM = [same(32, 7, 2), RELU, ("max", 3, 2), conv(48, 1), RELU, same(48), RELU]
+_AVERAGES = [conv(12, 5), RELU, ("avg", 2, 2), conv(20, 5), RELU, ("avg", 2, 2)]
+_NORMED = [same(16, bias=False), NORM, RELU, POOL, same(40, bias=False), NORM, RELU, POOL]
+OTHERS = {
+    "pairs": Case([*_PAIRS, FLATTEN, *head(128, 10)], 64, _COLOUR, 1024),
+    "strides": Case([*_STRIDES, FLATTEN, *head(10)], 256, _COLOUR, 8192),
+    "stem": Case([*_STEM, MEAN, *head(10)], 32, _LARGE, 2048),
+    "averages": Case([*_AVERAGES, FLATTEN, *head(64, 10)], 1024, _COLOUR, 8192),
+    "normed": Case([*_NORMED, FLATTEN, *head(10)], 128, _COLOUR, 4096),
+    "residual": Case([same(32), RELU, POOL, _BLOCK, RELU, MEAN, *head(10)], 16, _COLOUR, 2048),
+    "large": Case(_two(same(16), same(32), 10), 512, _LARGE, 2048),
+}
+CASES = MAIN | OTHERS
