@@ -2,7 +2,7 @@ import ast
 
 from tests.helpers import ROOT, finished, python
 
-ORDER = """text trees layers losses gradients rules storage training datasets models recipes stored
+ORDER = """text trees memory layers losses gradients rules storage training datasets models recipes stored
     plots cli"""
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from jnn.datasets.idx import read_idx_split
-from jnn.datasets.raw import aligned_floats
+from jnn.memory import aligned_empty
 
 Pair = tuple[np.ndarray, np.ndarray]
 
@@ -24,7 +24,7 @@ def mnist_split(split: str) -> Pair:
     raw = read_idx_split(MNIST_FOLDER, split)
     assert raw is not None
     images = raw.x[..., None]
-    return np.divide(images, np.float32(255), aligned_floats(images.shape)), raw.y.astype(np.int32)
+    return np.divide(images, np.float32(255), aligned_empty(images.shape)), raw.y.astype(np.int32)
 
 
 def xor() -> tuple[Pair, Pair]:

@@ -10,7 +10,8 @@ import numpy as np
 from jnn.datasets import cells, tables
 from jnn.datasets.digits import read_digit
 from jnn.datasets.pictures import read_picture
-from jnn.datasets.raw import Raw, aligned_floats
+from jnn.datasets.raw import Raw
+from jnn.memory import aligned_empty
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Preprocessing:
             values = self.table_values(raw, strict) if raw.kind == "table" else numeric(raw)
             values = self._shaped(values, raw.source)
             white = self._white(values)
-        x = aligned_floats(values.shape)
+        x = aligned_empty(values.shape)
         if self.mean is None or self.std is None:
             return np.divide(values, np.float32(white), x, dtype=np.float32)
         return np.divide(values - np.array(self.mean), self.std, x)

@@ -18,11 +18,3 @@ class Raw:
     def rows(self, which: np.ndarray) -> "Raw":
         x, y = (a.iloc[which] if hasattr(a, "iloc") else a[which] for a in (self.x, self.y))
         return replace(self, x=x, y=y)
-
-
-def aligned_floats(shape: tuple[int, ...]) -> np.ndarray:
-    """An empty float32 array on a 64-byte boundary, which JAX can use on a CPU without a copy."""
-    size = int(np.prod(shape))
-    memory = np.empty(size + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
-    return memory[start : start + size].reshape(shape)

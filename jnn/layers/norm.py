@@ -12,7 +12,7 @@ from jnn.trees import RUNNING, Params, cast_like, zeros_like
 
 def layer_norm_forward(params: Params, x: Array, epsilon: float = 1e-5) -> tuple[Array, Any]:
     """y = scale x̂ + bias, where x̂ = (x - mean) r and r = 1 / √(var + ε) over the last axis."""
-    wide = _widened(params, x)
+    wide = widened(params, x)
     centred = wide - wide.mean(-1, keepdims=True)
     r = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
     xhat = centred * r
@@ -33,14 +33,14 @@ def batch_norm_forward(
     params: Params, x: Array, training: Training | None = None, epsilon: float = 1e-5
 ) -> tuple[Array, Any]:
     """As layer norm, with statistics per feature: the batch's in training, else running ones."""
-    wide = _widened(params, x)
+    wide = widened(params, x)
     if training is None:
         running = lax.stop_gradient(params[RUNNING])
         mean, var = running["mean"].astype(wide.dtype), running["var"].astype(wide.dtype)
     else:
-        share = _shares(wide, training)
-        mean = _total(sum_leading(share * wide), training)
-        var = _total(sum_leading(share * (wide - spread(mean, x)) ** 2), training)
+        share = shares(wide, training)
+        mean = over_devices(sum_leading(share * wide), training)
+        var = over_devices(sum_leading(share * (wide - spread(mean, x)) ** 2), training)
     r = lax.rsqrt(var + epsilon)
     xhat = (wide - spread(mean, x)) * spread(r, x)
     return _scale_and_shift(params, xhat, x), (xhat, r, mean, var, training)
@@ -52,8 +52,10 @@ def batch_norm_backward(params: Params, saved: Any, dy: Array) -> tuple[Params, 
     dx = dy.astype(xhat.dtype)
     dscale, dbias = sum_leading(dx * xhat), sum_leading(dx)
     if training is not None:
-        through = spread(_total(dbias, training), dy) + xhat * spread(_total(dscale, training), dy)
-        dx -= _shares(xhat, training) * through
+        through = spread(over_devices(dbias, training), dy) + xhat * spread(
+            over_devices(dscale, training), dy
+        )
+        dx -= shares(xhat, training) * through
     dx *= spread(params["scale"].astype(r.dtype) * r, dy)
     dparams = {"scale": dscale, "bias": dbias, RUNNING: zeros_like(params[RUNNING])}
     return cast_like(dparams, params), dx.astype(dy.dtype)
@@ -109,7 +111,7 @@ class BatchNorm(Layer):
         return {RUNNING: {k: old[k] + (1 - self.momentum) * (new[k] - old[k]) for k in old}}
 
 
-def _widened(params: Params, x: Array) -> Array:
+def widened(params: Params, x: Array) -> Array:
     if x.shape[-1:] != params["scale"].shape:
         raise ShapeError(
             f"expected {len(params['scale'])} features on the last axis, got shape {x.shape}"
@@ -122,14 +124,14 @@ def _scale_and_shift(params: Params, xhat: Array, x: Array) -> Array:
     return (scale * xhat + bias).astype(as_float(x).dtype)
 
 
-def _shares(x: Array, training: Training) -> Array:
+def shares(x: Array, training: Training) -> Array:
     """The weight of each value in its feature's mean: equal, except zero for padding rows."""
     if training.real is None:
         return jnp.asarray(x.shape[-1] / x.size, x.dtype)
     real = training.real.astype(x.dtype)
-    count = _total(real.sum(), training) * (x.size // len(x) // x.shape[-1])
+    count = over_devices(real.sum(), training) * (x.size // len(x) // x.shape[-1])
     return lax.expand_dims(real / count, range(1, x.ndim))
 
 
-def _total(x: Array, training: Training) -> Array:
+def over_devices(x: Array, training: Training) -> Array:
     return x if training.axis is None else lax.psum(x, training.axis)

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jnn.trees import cast_like, zeros_like
 
-CPU_TILE_BYTES = 16 << 20
-"""About half of a last-level cache."""
+CPU_TILE_BYTES = 30 << 20
+"""About a last-level cache, of which the fused layers need about half."""
 ACCELERATOR_TILE_BYTES = 4 << 30
 
 

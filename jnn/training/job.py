@@ -19,6 +19,7 @@ from jnn.layers.base import Layer, Shape, Wrapper, as_float, positive
 from jnn.layers.containers import parameter_shapes
 from jnn.layers.workload import workload
 from jnn.losses import Loss
+from jnn.memory import aligned
 from jnn.training import data as inputs
 from jnn.training import sharding
 from jnn.training.batches import Arrays, Block, Stream, prefetched
@@ -164,7 +165,7 @@ def prepare(
         source = Arrays(x, checker.targets(y, len(x)), batch_size, width, shuffle, checker)
     else:
         x, y = checker.batch((x, y), 0)
-        x, y = sharding.place((x, y), mesh)
+        x, y = sharding.place((aligned(x) if jax.default_backend() == "cpu" else x, y), mesh)
         source = Arrays(x, y, batch_size, width, shuffle)
 
     compute_dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jnn import trees
 from jnn.gradients.objective import Objective
 from jnn.layers.base import Layer, Shape, Training
+from jnn.layers.cpu.kernels import kernel
 from jnn.training.optimizers import Optimizer
 from jnn.training.sharding import over_devices
 from jnn.trees import Params
@@ -61,7 +62,8 @@ class Program:
 
         def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             rows = lax.dynamic_index_in_dim(order, i, keepdims=False, allow_negative_indices=False)
-            state, loss = self.step(carry[0], x, y, rows)
+            # Without the barrier all of ``order`` counts against compiling a tiny loop whole.
+            state, loss = self.step(carry[0], x, y, lax.optimization_barrier(rows))
             loss = loss.astype(carry[1].dtype)
             return state, lax.dynamic_update_index_in_dim(
                 carry[1], loss, i, 0, allow_negative_indices=False
@@ -107,7 +109,16 @@ class Program:
 
 def _take(array: Array, rows: Array) -> Array:
     flat = array.reshape(len(array), -1)
-    taken = flat.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def gather() -> Array:
+        return flat.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # Fused with a reshape to images, the copy would go one value at a time.
+    taken = (
+        lax.platform_dependent(cpu=lambda: kernel(gather), default=gather)
+        if array.ndim > 2
+        else gather()
+    )
     return taken.reshape(len(rows), *array.shape[1:])
 
 

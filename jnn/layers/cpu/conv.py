@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jnn.layers.base import Layer, Shape, sum_leading
+from jnn.layers.base import Layer, Shape
 from jnn.layers.conv import Conv, conv_window
 from jnn.layers.cpu import products
-from jnn.layers.cpu.kernels import kernel, permute
+from jnn.layers.cpu.kernels import kernel, permute, sum_rows
 from jnn.layers.cpu.pool import pick, unpick
 from jnn.layers.pool import MaxPool
 from jnn.layers.tiles import CPU_TILE_BYTES, only, over_tiles, tile_size
@@ -71,8 +71,8 @@ class TunedConv(Layer):
             dweight, dpatches = way.backward(patches, weight, dz.reshape(len(dz), -1, features))
             dparams = {"weight": dweight}
             if "bias" in params:
-                dparams["bias"] = sum_leading(dy.sum(0).reshape(-1, features))
-            return dparams, way.patches().put(dpatches, images.shape)
+                dparams["bias"] = sum_rows(dy, features)
+            return dparams, way.put(dpatches, images.shape)
 
         dparams, dx = over_tiles(compute, (images, passed, dy.reshape(n, -1)), tile)
         return dparams, dx.reshape(x.shape)

@@ -1,5 +1,6 @@
 """Small operations that hold XLA to the loops that we want."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -27,15 +28,19 @@ def permute(x: Array, axes: tuple[int, ...]) -> Array:
     return kernel(lambda: x.transpose(axes).ravel()).reshape([x.shape[axis] for axis in axes])
 
 
-def outer(a: Array, b: Array) -> Array:
-    """aᵀ b for a (..., M, C) and b (..., M, F).
+def sum_rows(x: Array, features: int, weights: Array | None = None) -> Array:
+    """Sum x (N, L) by feature, where features repeat along L. A product beats XLA's reduction."""
+    weights = jnp.ones(len(x), x.dtype) if weights is None else jnp.broadcast_to(weights, len(x))
+    return (weights @ x).reshape(-1, features).sum(0)
 
-    A product is quicker with its left operand transposed beforehand, where that operand is small.
-    """
-    swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+
+def outer(a: Array, b: Array) -> Array:
+    """aᵀ b for a (..., M, C) and b (..., M, F)."""
     rows, (left, right) = a.shape[-2], (a.shape[-1], b.shape[-1])
-    if rows >= 16 and 2 * right <= min(left, max(rows // 4, 32)):  # the result is transposed too
+    if a.ndim == 2 and rows >= max(2048, 16 * min(left, right)) and rows % 2 == 0:
+        parts = math.gcd(rows, 8)  # XLA shares out a product's result, and this one's is small
+        return outer(a.reshape(parts, -1, left), b.reshape(parts, -1, right)).sum(0)
+    if rows >= 16 and 2 * right <= min(left, max(rows // 4, 32)):
+        swap = (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)  # bᵀ in memory is worth its copy
         return permute(permute(b, swap) @ a, swap)
-    if rows >= 16 and 2 * left <= right:
-        return permute(a, swap) @ b
     return a.mT @ b

@@ -1,5 +1,6 @@
 """Copy rectangles out of images, and add them back."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array, lax
 
 from jnn.layers.base import Shape
 from jnn.layers.cpu.kernels import kernel
+from jnn.layers.cpu.sums import Sums
 from jnn.layers.window import Pair
 
 
@@ -39,6 +41,10 @@ class Patches(NamedTuple):
 
     def put(self, patches: Array, shape: Shape) -> Array:
         """The transpose of `take`: where rectangles overlap, they add up."""
+        # A scatter runs on one core, but has long rows even where the channels are few.
+        if self._overlap() <= (16 if shape[-1] >= 16 else 1):
+            by_pixel = patches.reshape(len(self.offsets), shape[0], -1, shape[-1])
+            return self.sums(shape).to_image(by_pixel, shape[1] * shape[2]).reshape(shape)
         pads = self._pads(shape)
         n, h, w, c = (size + a + b for size, (a, b, _) in zip(shape, pads, strict=True))
         added = lax.scatter_add(
@@ -50,6 +56,21 @@ class Patches(NamedTuple):
         )
         crop = [(-a, -b, 0) for a, b, _ in pads]
         return lax.pad(added.reshape(n, h, w, c), np.zeros((), added.dtype), crop)
+
+    def sums(self, shape: Shape) -> Sums:
+        """`take` as a matrix, with each pixel of each rectangle as a cell."""
+        counts = len(self.offsets), *self.grid, *self.size
+        p, row, column, i, j = np.indices(counts).reshape(5, -1)
+        down, across = (np.array(self.offsets)[p] - self.before).T
+        y, x = row * self.step[0] + down + i, column * self.step[1] + across + j
+        inside = np.flatnonzero((y >= 0) & (y < shape[1]) & (x >= 0) & (x < shape[2]))
+        cell = inside % math.prod(counts[1:])
+        return Sums(p[inside], cell, (y * shape[2] + x)[inside], np.ones(len(inside)))
+
+    def _overlap(self) -> int:
+        """The most rectangles that can cover one pixel."""
+        covered = np.array(self.offsets)[:, None] + np.array(list(np.ndindex(self.size)))[None]
+        return np.unique(covered.reshape(-1, 2) % self.step, axis=0, return_counts=True)[1].max()
 
     def _pads(self, shape: Shape) -> list[tuple[int, int, int]]:
         reach = np.max(self.offsets, 0) + (np.array(self.grid) - 1) * self.step + self.size

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jnn.layers.cpu.kernels import kernel, outer, permute
+from jnn.layers.base import Shape
+from jnn.layers.cpu.kernels import outer, permute
 from jnn.layers.cpu.patches import Patches
+from jnn.layers.cpu.sums import mix
 from jnn.layers.window import Pair, Window
 
 
@@ -27,6 +29,10 @@ class Direct:
     def take(self, x: Array) -> Array:
         """What the kernel is multiplied by."""
         return self.patches().take(x)
+
+    def put(self, dtaken: Array, shape: Shape) -> Array:
+        """The transpose of `take`."""
+        return self.patches().put(dtaken, shape)
 
     def forward(self, taken: Array, weight: Array) -> Array:
         z = _rows(taken) @ _rows(weight)
@@ -83,56 +89,52 @@ class Block(Direct):
         return _rows(jnp.concatenate(shifted, -1))
 
 
+def _both_ways(matrix: list[list[float]]) -> np.ndarray:
+    """M x Mᵀ as one matrix, for a square x laid out row by row."""
+    return np.kron(matrix, matrix)
+
+
 class Winograd(Direct):
     """A 3x3 kernel's 2x2 cell in 16 products instead of 36: z = Aᵀ[(G w Gᵀ) ⊙ (Bᵀ x B)]A.
 
     F(2x2, 3x3) of Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016).
     """
 
-    AT = np.array([[1, 1, 1, 0], [0, 1, -1, -1]])
-    BT = np.array([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
-    G = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+    AT = _both_ways([[1, 1, 1, 0], [0, 1, -1, -1]])
+    BT = _both_ways([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]])
+    G = _both_ways([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 
     def take(self, x: Array) -> Array:
-        return _mix(self.BT, self.patches().take(x))
+        sums, pixels = (
+            self.patches().sums(x.shape).mixed(self.BT),
+            x.reshape(len(x), -1, x.shape[-1]),
+        )
+        return sums.to_cells(pixels, 16, math.prod(self.grid)).reshape(16, -1, x.shape[-1])
+
+    def put(self, dtaken: Array, shape: Shape) -> Array:
+        sums, cells = (
+            self.patches().sums(shape).mixed(self.BT),
+            dtaken.reshape(16, shape[0], -1, shape[-1]),
+        )
+        return sums.to_image(cells, shape[1] * shape[2]).reshape(shape)
 
     def forward(self, taken: Array, weight: Array) -> Array:
-        return _mix(self.AT, taken @ self._taps(weight))
+        return mix(self.AT, taken @ self._taps(weight))
 
     def backward(self, taken: Array, weight: Array, dz: Array) -> tuple[Array, Array]:
-        dm = _mix(self.AT.T, dz)
-        dweight = _mix(self.G.T, outer(taken, dm)).reshape(weight.shape)
-        return dweight, _mix(self.BT.T, dm @ self._taps(weight).mT)
+        dm = mix(self.AT.T, dz)
+        dweight = mix(self.G.T, outer(taken, dm)).reshape(weight.shape)
+        return dweight, dm @ self._taps(weight).mT
 
     def patches(self) -> Patches:
         return self._patches((1, 1), [(i, j) for i in range(4) for j in range(4)])
 
     def _taps(self, weight: Array) -> Array:
-        return _mix(self.G, weight.reshape(9, *weight.shape[2:]))
+        return mix(self.G, weight.reshape(9, *weight.shape[2:]))
 
 
 def _rows(x: Array) -> Array:
     return x.reshape(-1, x.shape[-1])
-
-
-def _mix(matrix: np.ndarray, x: Array) -> Array:
-    """M x Mᵀ, where the leading axis of x is a square grid laid out row by row.
-
-    As sums that skip M's zeros, so that ties stay exact and a NaN reaches only what it should.
-    """
-    side = matrix.shape[1]
-    flat = x.reshape(side * side, -1)
-
-    def dot(row: np.ndarray, parts: list[Array]) -> Array:
-        terms = [p if c == 1 else float(c) * p for c, p in zip(row, parts, strict=True) if c]
-        return sum(terms[1:], terms[0])
-
-    def compute() -> Array:
-        grid = [[flat[i * side + j] for j in range(side)] for i in range(side)]
-        columns = [[dot(row, line) for line in grid] for row in matrix]
-        return jnp.stack([dot(row, column) for row in matrix for column in columns])
-
-    return kernel(compute).reshape(-1, *x.shape[1:])
 
 
 def choose(window: Window, weight: Array, images: int, pool: Pair | None) -> Direct:
@@ -155,6 +157,6 @@ def choose(window: Window, weight: Array, images: int, pool: Pair | None) -> Dir
     if pool and all(k >= s for k, s in zip(window.size, window.stride, strict=True)):
         block = way(Block, pool)
         waste = math.prod(block.patches().size) / math.prod(window.size)
-        if features * waste <= 24:
+        if features * waste <= 48:
             return block
     return way(Direct, pool or (1, 1))

@@ -14,8 +14,10 @@ from jnn.layers.containers import Residual, Sequential
 from jnn.layers.conv import Conv
 from jnn.layers.cpu.conv import TunedConv
 from jnn.layers.cpu.kernels import outer
+from jnn.layers.cpu.norm import TunedBatchNorm
 from jnn.layers.cpu.pool import MOST_POSITIONS, TunedAvgPool, TunedMaxPool
 from jnn.layers.dense import Dense, dense_backward
+from jnn.layers.norm import BatchNorm
 from jnn.layers.pool import AvgPool, MaxPool, Pool
 from jnn.layers.window import pair
 from jnn.trees import Params
@@ -37,6 +39,11 @@ def _dense(layer: Dense) -> Layer:
 @tuned.register
 def _conv(layer: Conv) -> Layer:
     return TunedConv(layer) if type(layer) is Conv else layer
+
+
+@tuned.register
+def _norm(layer: BatchNorm) -> Layer:
+    return TunedBatchNorm(layer) if type(layer) is BatchNorm else layer
 
 
 @tuned.register
@@ -69,11 +76,9 @@ def _container(model: Sequential) -> Layer:
 
 def _fuse(first: Layer, second: Layer) -> Layer | None:
     """A ReLU commutes with a max-pool, so a convolution takes in one of each in either order."""
-    if not isinstance(first, TunedConv):
-        return None
-    if type(second) is ReLU:
+    if isinstance(first, TunedConv | TunedBatchNorm) and type(second) is ReLU:
         return replace(first, relu=True)
-    if isinstance(second, TunedMaxPool) and first.pool is None:
+    if isinstance(first, TunedConv) and isinstance(second, TunedMaxPool) and first.pool is None:
         pool = second.pool
         if pool.stride == pool.window and pool.padding in ("valid", (0, 0)):
             return replace(first, pool=pool)
