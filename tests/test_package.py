@@ -2,8 +2,8 @@ import ast
 
 from tests.helpers import ROOT, finished, python
 
-ORDER = """text trees memory layers losses gradients rules storage training datasets models recipes stored
-    plots cli"""
+ORDER = """text trees memory layers losses gradients rules storage training datasets models recipes
+    stored plots cli"""
 
 
 def test_importing_starts_and_changes_nothing():

@@ -1,4 +1,4 @@
-"""jnn, through `jnn.fit` and `jnn.predict` on NumPy arrays."""
+"""jnn, through `jnn.fit` and `jnn.predict`. On a GPU the data is there, as the peers' is."""
 
 from collections.abc import Callable
 
@@ -37,7 +37,8 @@ def build(case: Case) -> tuple[jnn.Sequential, dict]:
 
 class Contestant:
     def __init__(self, case: Case, x: np.ndarray, y: np.ndarray, setting: str) -> None:
-        self.case, self.x, self.y = case, x, y
+        self.case, self.y = case, y
+        self.x = x if jax.default_backend() == "cpu" else jax.device_put(x)
         self.model, self.params = build(case)
         self.loss = jnn.squared_error if case.is_xor else jnn.cross_entropy
         self.optimizer = (optax.adam if case.adam else optax.sgd)(case.rate)

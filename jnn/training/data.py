@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jnn import trees
@@ -24,10 +25,16 @@ def is_pair(data: Any) -> bool:
     return not (isinstance(first, tuple | list) and first and getattr(first[0], "ndim", 0) > 1)
 
 
+def on_accelerator(array: Any) -> bool:
+    """Whether an array is on one GPU or TPU, where inputs are checked and used in place."""
+    devices = list(array.devices()) if isinstance(array, jax.Array) else []
+    return len(devices) == 1 and devices[0].platform != "cpu"
+
+
 def numbers(values: Any, what: str) -> np.ndarray:
     """Return an array of rows of real numbers, with no copy if it is one already."""
     try:
-        array = np.asarray(values)
+        array = values if on_accelerator(values) else np.asarray(values)
     except ValueError:
         raise ValueError(f"the rows of {what} differ in length") from None
     if array.dtype.kind not in "biufV" or array.dtype.names or array.ndim == 0:
@@ -84,7 +91,9 @@ class Checker:
         """``rows`` is the number of the first row, or of each."""
         if example_shape(self.model, x.shape) != self.shape:
             raise ValueError(f"expected rows of shape {self.shape}, got {x.shape[1:]}")
-        return self._floats(x, "the inputs", rows).reshape(len(x), *self.shape)
+        if not (on_accelerator(x) and x.dtype == self.dtype and _all_finite(x)):
+            x = self._floats(np.asarray(x), "the inputs", rows)
+        return x.reshape(len(x), *self.shape)
 
     def targets(self, y: np.ndarray, count: int, first_row: int = 0) -> np.ndarray:
         if len(y) != count:
@@ -119,13 +128,18 @@ class Checker:
         return floats
 
 
+@jax.jit
+def _all_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()
+
+
 def unpack(pair: Any) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise ValueError(
             "data must be a pair (x, y) or an iterable of such batches; "
             f"got a {type(pair).__name__} where a pair belongs"
         )
-    x, y = numbers(pair[0], "x"), numbers(pair[1], "y")
+    x, y = numbers(pair[0], "x"), np.asarray(numbers(pair[1], "y"))
     if not len(x):
         raise ValueError("the data has no rows")
     return x, y

@@ -1,6 +1,7 @@
 """Outputs and scores for any number of rows, in bounded memory."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -116,7 +117,8 @@ def _run(
     shape = inputs.example_shape(model, x.shape)
     checker = inputs.Checker(model, loss, shape, inputs.checked_dtype(model, params, shape))
     y = checker.targets(y, len(x), first_row) if loss else None
-    most = max(1, CHUNK_BYTES // (4 * max(1, x[:1].size)))
+    budget = CHUNK_BYTES * (16 if inputs.on_accelerator(x) else 1)
+    most = max(1, budget // (4 * max(1, math.prod(shape))))
     size = min(1 << max(len(x) - 1, 0).bit_length(), 1 << (most.bit_length() - 1))
     waiting = None
     for start in range(0, max(len(x), 1), size):
@@ -135,9 +137,11 @@ def _collected(results: Any, count: int, y: Any) -> tuple[np.ndarray, Any, Any]:
     return outputs, values, y  # type: ignore[return-value]
 
 
-def _filled(x: np.ndarray, size: int) -> np.ndarray:
+def _filled(x: np.ndarray, size: int) -> Any:
     if len(x) == size:
         return x
+    if inputs.on_accelerator(x):
+        return jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
     full = np.zeros((size, *x.shape[1:]), x.dtype)
     full[: len(x)] = x
     return full

@@ -165,7 +165,9 @@ def prepare(
         source = Arrays(x, checker.targets(y, len(x)), batch_size, width, shuffle, checker)
     else:
         x, y = checker.batch((x, y), 0)
-        x, y = sharding.place((aligned(x) if jax.default_backend() == "cpu" else x, y), mesh)
+        if isinstance(x, np.ndarray) and jax.default_backend() == "cpu":
+            x = aligned(x)
+        x, y = sharding.place((x, y), mesh)
         source = Arrays(x, y, batch_size, width, shuffle)
 
     compute_dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
