@@ -27,7 +27,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]]
 
 PRESETS = {
     # name: (learning rate, batch size, epochs on MNIST)
-    "fast": (0.006, 128, 2),
+    "fast": (0.007, 64, 2),
     "cnn": (0.01, 64, 3),
     "lenet": (0.006, 128, 4),
     "convnet": (0.006, 128, 4),

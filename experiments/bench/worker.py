@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -24,6 +25,20 @@ def rate(work: Callable[[], int]) -> float:
     while time.perf_counter() - began < SECONDS:
         done += work()
     return done / (time.perf_counter() - began)
+
+
+def warm_seconds(work: Callable[[], Any]) -> float:
+    """The median of three calls, after one that compiles."""
+    return float(np.median(timeit.repeat(work, number=1, repeat=4)[1:]))
+
+
+def mnist(folder: str, standardised: bool = False) -> list[np.ndarray]:
+    """x, y, x_test and y_test, as `experiments.bench.features` left them."""
+    x, y, x_test, y_test = np.load(Path(folder, "mnist.npz")).values()
+    for images in (x, x_test) if standardised else ():
+        images -= 0.1307
+        images /= 0.3081
+    return [x, y, x_test, y_test]
 
 
 def training_rate(contestant: Any, batch: int, most: int) -> float:

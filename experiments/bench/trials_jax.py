@@ -1,0 +1,127 @@
+"""The trials of `experiments.bench.features` in jnn and plain JAX. ``folder`` is scratch space."""
+
+import signal
+import time
+import timeit
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+
+import jnn
+from experiments.bench.cases import CASES
+from experiments.bench.with_jnn import Contestant, build
+from experiments.bench.worker import mnist, rate, warm_seconds
+
+Found = dict[str, float]
+
+
+def race(folder: str, cache: str) -> Found:
+    """One epoch of tuomaso's recipe, and the test."""
+    if cache == "cached":
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    x, y, x_test, y_test = mnist(folder, standardised=True)
+    adam = optax.adam(optax.cosine_onecycle_schedule(235, 0.01), b1=0.7, b2=0.9)
+    run = jnn.fit(model := jnn.models.fast(), (x, y), optimizer=adam, batch_size=256)
+    return {"accuracy": jnn.evaluate(model, run.params, (x_test, y_test))["accuracy"]}
+
+
+def gradients(folder: str, name: str, way: str) -> Found:
+    """A batch's mean gradient, or its examples' norms: by jnn, or by vmap of autodiff."""
+    (model, params), (x, y) = build(CASES[name]), _rows(folder, name, CASES[name].batch)
+
+    def norm(params: dict, x: jax.Array, y: jax.Array) -> jax.Array:
+        grads = jax.grad(lambda p: -jax.nn.log_softmax(model.forward(p, x)[0])[y])(params)
+        return optax.tree.norm(grads)
+
+    ways = {
+        "mean": jnn.value_and_grad(model, jnn.cross_entropy),
+        "norms": jnn.per_example_norms(model, jnn.cross_entropy),
+        "vmap": jax.vmap(norm, (None, 0, 0)),
+    }
+    call = partial(jax.jit(ways[way]), params, *jax.device_put((x, y)))
+    jax.block_until_ready(call())
+    return {"seconds": 1 / rate(lambda: len([jax.block_until_ready(call())]))}
+
+
+def step(folder: str, name: str, way: str) -> Found:
+    """One step of `jnn.fit`."""
+    options = {
+        "backprop": {},
+        "fa": {"rule": jnn.rules.FeedbackAlignment()},
+        "dfa": {"rule": jnn.rules.DirectFeedbackAlignment()},
+        "sign": {"rule": jnn.rules.SignSymmetry()},
+        "bfloat16": {"compute_dtype": "bfloat16"},
+    }[way]
+    case, data = CASES[name], _rows(folder, name, CASES[name].rows)
+    fit = partial(_fit(Contestant(case, *data, "fit")), **options)
+    return {"seconds": warm_seconds(fit) / case.steps}
+
+
+def many(folder: str, name: str, count: str, way: str) -> Found:
+    """Several seeds: as a sweep, compilation included, or as warm calls of `jnn.fit`."""
+    case, seeds = CASES[name], range(int(count))
+    job = Contestant(case, *_rows(folder, name, case.rows), "fit")
+    fit = _fit(job)
+    if way == "sweep":
+        sweep = partial(jnn.sweep, *fit.args, **fit.keywords, seeds=seeds)
+        return {"seconds": timeit.timeit(sweep, number=1)}
+    fit()
+    return {"seconds": timeit.timeit(lambda: [fit(seed=seed) for seed in seeds], number=1)}
+
+
+def growth(folder: str, copies: str, epochs: str) -> Found:
+    """cnn on several copies of MNIST, or for several epochs; compilation included."""
+    data = [np.repeat(a, int(copies), 0) for a in mnist(folder)[:2]]
+    fit = partial(jnn.fit, jnn.models.cnn(), data, epochs=int(epochs))
+    return {"seconds": timeit.timeit(fit, number=1)}
+
+
+def large_batch(folder: str) -> Found:
+    """A step on 4,096 colour images of 64x64."""
+    x = np.random.default_rng(0).random((4096, 64, 64, 3), np.float32)
+    fit = partial(jnn.fit, jnn.models.convnet(), (x, np.arange(4096) % 10), batch_size=4096)
+    return {"seconds": warm_seconds(fit)}
+
+
+def mapped(folder: str, where: str) -> Found:
+    """An epoch of cnn over 5 GB. The peak counts pages of the file, and "own MB" does not."""
+    (x, y), path, copies = mnist(folder)[:2], Path(folder, "large.npy"), 27
+    if not path.exists():
+        np.save(path, np.tile(x, (copies, 1, 1, 1)))
+    data, own = (np.load(path, "r" if where == "file" else None), np.tile(y, copies)), []
+
+    def watch(*_: object) -> None:
+        own.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
+
+    signal.signal(signal.SIGALRM, watch)
+    signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
+    began = time.perf_counter()
+    jnn.fit(jnn.models.cnn(), data)
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    return {"seconds": time.perf_counter() - began, "own MB": max(own) / 1024}
+
+
+def table(folder: str, reader: str) -> Found:
+    """Read MNIST's first 42,000 rows from a CSV file."""
+    import pandas as pd
+
+    if not (path := Path(folder, "digits.csv")).exists():
+        x, y = (a[:42_000] for a in mnist(folder)[:2])
+        pixels = pd.DataFrame((255 * x).round().astype(int).reshape(len(x), -1)).add_prefix("pixel")
+        pixels.assign(label=y).to_csv(path, index=False)
+    read = jnn.datasets.load if reader == "jnn" else pd.read_csv
+    return {"seconds": timeit.timeit(partial(read, path), number=1)}
+
+
+def _rows(folder: str, name: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    x, y = jnn.datasets.xor()[0] if CASES[name].is_xor else mnist(folder)[:2]
+    return x[:rows].reshape(-1, *CASES[name].shape), y[:rows]
+
+
+def _fit(job: Contestant) -> partial:
+    sizes = {"epochs": job.case.epochs, "batch_size": job.case.batch}
+    return partial(jnn.fit, job.model, (job.x, job.y), job.loss, job.optimizer, **sizes)
