@@ -28,11 +28,11 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]]
 PRESETS = {
     # name: (learning rate, batch size, epochs on MNIST)
     "fast": (0.007, 64, 2),
-    "cnn": (0.01, 64, 3),
+    "cnn": (0.02, 64, 3),
     "lenet": (0.006, 128, 4),
-    "convnet": (0.006, 128, 4),
-    "stack": (0.003, 128, 4),
-    "mlp": (0.003, 128, 8),
+    "convnet": (0.012, 128, 4),
+    "stack": (0.005, 128, 4),
+    "mlp": (0.006, 128, 8),
     "xor": (0.1, 4, 500),
 }
 LONG_EPOCH = 100

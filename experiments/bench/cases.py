@@ -106,4 +106,20 @@ OTHERS = {
     "residual": Case([same(32), RELU, POOL, _BLOCK, RELU, MEAN, *head(10)], 16, _COLOUR, 2048),
     "large": Case(_two(same(16), same(32), 10), 512, _LARGE, 2048),
 }
-CASES = MAIN | OTHERS
+
+# MAIN and OTHERS were profiled while the fast path was written. These were not: keep it so.
+_VGG = [same(48), RELU, same(48), RELU, POOL, same(96), RELU, POOL]
+_DOWN = [same(20, 5, 2), RELU, same(40, 3, 2), RELU, same(80, 3, 2), RELU]
+_WIDE = [same(24, 7), RELU, ("max", 3, 3), conv(64, 1), RELU, same(64), RELU, POOL]
+_SMOOTH = [same(32, 5), RELU, ("avg", 2, 2), same(64), RELU, ("avg", 2, 2)]
+_SCALED = [same(32, 3, 2), NORM, RELU, same(64), NORM, RELU, POOL]
+_NECK = "residual", [conv(24, 1), RELU, same(24), RELU, conv(64, 1)]
+UNTUNED = {
+    "vgg": Case([*_VGG, FLATTEN, *head(10)], 32, _COLOUR, 1024),
+    "down": Case([*_DOWN, MEAN, *head(10)], 128, _LARGE, 4096),
+    "wide": Case([*_WIDE, FLATTEN, *head(10)], 256, _COLOUR, 4096),
+    "smooth": Case([*_SMOOTH, FLATTEN, *head(10)], 1024, _COLOUR, 4096),
+    "scaled": Case([*_SCALED, MEAN, *head(10)], 64, _LARGE, 1024),
+    "neck": Case([same(64), RELU, POOL, _NECK, RELU, POOL, FLATTEN, *head(10)], 16, _COLOUR, 2048),
+}
+CASES = MAIN | OTHERS | UNTUNED

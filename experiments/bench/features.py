@@ -18,7 +18,8 @@ from experiments.bench.report import markdown
 
 GROUPS = {
     # Each trial is a function of trials_jax or trials_torch, then its arguments.
-    "race": ["jax race cold", "jax race cached", "torch race"],
+    "race-1": ["jax race 1 cached", "jax race 1 cold", "torch race 1"],
+    "race-2": ["jax race 2 cached", "jax race 2 cold", "torch race 2"],
     "norms-mlp": [f"jax gradients 784-256-10 {way}" for way in ("norms", "mean", "vmap")]
     + ["torch norms 784-256-10"],
     "norms-convnet": [f"jax gradients convnet {way}" for way in ("norms", "mean", "vmap")]
@@ -27,9 +28,13 @@ GROUPS = {
     "rules-convnet": [f"jax step convnet {way}" for way in ("backprop", "fa", "dfa", "sign")],
     "bfloat16": ["jax step fast backprop", "jax step fast bfloat16"],
     "sweep-xor": ["jax many xor 1000 sweep"],
-    "sweep-mlp": ["jax many 784-30-10 32 sweep", "jax many 784-30-10 32 fit"]
+    "sweep-mlp": ["jax many 784-30-10 32 sweep", "jax many 784-30-10 32 warm"]
     + ["torch many 784-30-10 32 loop", "torch many 784-30-10 32 func"],
-    "sweep-convnet": ["jax many convnet 8 sweep", "jax many convnet 8 fit"],
+    "sweep-convnet": [
+        "jax many convnet 8 sweep",
+        "jax many convnet 8 cold",
+        "jax many convnet 8 warm",
+    ],
     "growth": ["jax growth 1 1", "jax growth 1 10", "jax growth 10 1"],
     "large-batch": ["jax large_batch"],
     "mapped": ["jax mapped memory", "jax mapped file"],
@@ -63,8 +68,8 @@ def main() -> None:
         np.savez(Path(folder, "mnist"), x=x, y=y, x_test=x_test, y_test=y_test)
         for group in options.groups:
             names = GROUPS[group]
-            if group == "race":
-                trial(names[1], folder, "")  # fills the cache
+            if group.startswith("race"):
+                trial(names[0], folder, "")  # fills the cache
             rounds = [
                 [trial(name, folder, options.torch_python) for name in names]
                 for _ in range(options.rounds)
@@ -72,7 +77,7 @@ def main() -> None:
             rows, first = [], median(found[0]["seconds"] for found in rounds)
             for name, found in zip(names, zip(*rounds, strict=True), strict=True):
                 times = [each.pop("seconds") for each in found]
-                rest = (f"{key} {median(each[key] for each in found):,.4g}" for key in found[0])
+                rest = (f"{key} {median(each[key] for each in found):.5g}" for key in found[0])
                 seconds = f"{median(times):.3g} ±{np.ptp(times) / 2 / median(times):.0%}"
                 rows.append([name, seconds, f"{median(times) / first:.3g}", ", ".join(rest)])
             print(markdown([group, "seconds", "x the first", "also"], rows), "\n", flush=True)

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jnn
-from experiments.bench.cases import CASES, MAIN, OTHERS
+from experiments.bench.cases import CASES, MAIN, OTHERS, UNTUNED
 
 NAMES = {"jnn": "jnn", "torch": "PyTorch", "flax": "Flax", "equinox": "Equinox"}
 NAMES |= {"sklearn": "scikit-learn"}
@@ -50,6 +50,7 @@ def tables(results: Results) -> str:
 
     names, means = [NAMES[library] for library in ran], []
     groups = {"main CNNs": [n for n in MAIN if len(MAIN[n].shape) == 3], "others": list(OTHERS)}
+    groups["untuned"] = list(UNTUNED)
     for group, members in groups.items():
         for peer, libraries in PEERS.items():
             ratios = [ratio(results[name], libraries) for name in members if name in results]

@@ -18,14 +18,14 @@ from experiments.bench.worker import mnist, rate, warm_seconds
 Found = dict[str, float]
 
 
-def race(folder: str, cache: str) -> Found:
-    """One epoch of tuomaso's recipe, and the test."""
+def race(folder: str, epochs: str, cache: str) -> Found:
+    """Train and test tuomaso's recipe: in its own one epoch, or stretched over two."""
     if cache == "cached":
         jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     x, y, x_test, y_test = mnist(folder, standardised=True)
-    adam = optax.adam(optax.cosine_onecycle_schedule(235, 0.01), b1=0.7, b2=0.9)
-    run = jnn.fit(model := jnn.models.fast(), (x, y), optimizer=adam, batch_size=256)
+    adam = optax.adam(optax.cosine_onecycle_schedule(235 * int(epochs), 0.01), b1=0.7, b2=0.9)
+    run = jnn.fit(model := jnn.models.fast(), (x, y), jnn.cross_entropy, adam, int(epochs), 256)
     return {"accuracy": jnn.evaluate(model, run.params, (x_test, y_test))["accuracy"]}
 
 
@@ -62,14 +62,15 @@ def step(folder: str, name: str, way: str) -> Found:
 
 
 def many(folder: str, name: str, count: str, way: str) -> Found:
-    """Several seeds: as a sweep, compilation included, or as warm calls of `jnn.fit`."""
+    """Several seeds: as a sweep, or as calls of `jnn.fit`. Compiling counts, except in "warm"."""
     case, seeds = CASES[name], range(int(count))
     job = Contestant(case, *_rows(folder, name, case.rows), "fit")
     fit = _fit(job)
     if way == "sweep":
         sweep = partial(jnn.sweep, *fit.args, **fit.keywords, seeds=seeds)
         return {"seconds": timeit.timeit(sweep, number=1)}
-    fit()
+    if way == "warm":
+        fit()
     return {"seconds": timeit.timeit(lambda: [fit(seed=seed) for seed in seeds], number=1)}
 
 
@@ -88,11 +89,14 @@ def large_batch(folder: str) -> Found:
 
 
 def mapped(folder: str, where: str) -> Found:
-    """An epoch of cnn over 5 GB. The peak counts pages of the file, and "own MB" does not."""
+    """cnn over 27 copies of MNIST: a file of 5 GB, or epochs. "own MB" omits the file's pages."""
     (x, y), path, copies = mnist(folder)[:2], Path(folder, "large.npy"), 27
     if not path.exists():
         np.save(path, np.tile(x, (copies, 1, 1, 1)))
-    data, own = (np.load(path, "r" if where == "file" else None), np.tile(y, copies)), []
+    data, epochs = (
+        ((np.load(path, "r"), np.tile(y, copies)), 1) if where == "file" else ((x, y), copies)
+    )
+    own = []
 
     def watch(*_: object) -> None:
         own.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
@@ -100,7 +104,7 @@ def mapped(folder: str, where: str) -> Found:
     signal.signal(signal.SIGALRM, watch)
     signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
     began = time.perf_counter()
-    jnn.fit(jnn.models.cnn(), data)
+    jnn.fit(jnn.models.cnn(), data, epochs=epochs)
     signal.setitimer(signal.ITIMER_REAL, 0)
     return {"seconds": time.perf_counter() - began, "own MB": max(own) / 1024}
 

@@ -12,15 +12,16 @@ from experiments.bench.worker import mnist, rate
 Found = dict[str, float]
 
 
-def race(folder: str) -> Found:
+def race(folder: str, epochs: str) -> Found:
     x, y, x_test, y_test = mnist(folder, standardised=True)
     job = Contestant(CASES["fast"], x, y, "channels-last eager")
     torch.manual_seed(0)
     for layer in job.model:
         getattr(layer, "reset_parameters", list)()
     job.optimizer = torch.optim.Adam(job.model.parameters(), 0.01, (0.7, 0.9), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(job.optimizer, 0.01, 235, cycle_momentum=False)
-    for batch in job.batches:
+    batches, cycle = job.batches * int(epochs), torch.optim.lr_scheduler.OneCycleLR
+    schedule = cycle(job.optimizer, 0.01, len(batches), cycle_momentum=False)
+    for batch in batches:
         job.step(*batch)
         schedule.step()
     with torch.inference_mode():
@@ -41,7 +42,7 @@ def norms(folder: str, name: str) -> Found:
 
 
 def many(folder: str, name: str, count: str, way: str) -> Found:
-    """Several models, scaled up from a part of the steps: in a loop, or mapped together."""
+    """Several models: one model's time multiplied, or all mapped together for a part of the job."""
     case, job = CASES[name], _job(folder, name)
     if way == "loop":
         speeds = []

@@ -1,7 +1,6 @@
 """One layer's gradient for each example, from its inputs and output gradients."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +17,14 @@ from jnn.trees import Params
 def example_grads(visit: Visit, training: Training | None) -> Params:
     """Run the layer's own backward on each row alone, under `jax.vmap`."""
     layer, params = visit.layer, visit.params
-    # A fused convolution need not run again: all that it saves but its patches is by row.
-    by_row = (*visit.saved[:2], None) if type(layer) is TunedConv else None
+    if type(layer) is TunedConv:
+        return layer.example_grads(params, visit.saved, visit.dy)
 
-    def one(row: Array, x: Array, saved: Any, dy: Array) -> Params:
-        if saved is None:
-            _, saved = forward(layer, params, x, _mode(visit, training, row))
+    def one(row: Array, x: Array, dy: Array) -> Params:
+        _, saved = forward(layer, params, x, _mode(visit, training, row))
         return layer.backward(params, saved, dy)[0]
 
-    rows = jax.tree.map(lambda a: a[:, None], (visit.x, by_row, visit.dy))
-    return jax.vmap(one)(jnp.arange(len(visit.x)), *rows)
+    return jax.vmap(one)(jnp.arange(len(visit.x)), visit.x[:, None], visit.dy[:, None])
 
 
 def squared_norms(visit: Visit, training: Training | None, counts: set[str]) -> Array:

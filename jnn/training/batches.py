@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Arrays:
-    """Rows that can be read in any order: on the device, or in a file if ``checker`` is given."""
+    """Rows that can be read in any order: on the device or, with a ``checker``, on the host."""
 
     x: Any
     y: Any

@@ -16,6 +16,9 @@ from jnn.layers.containers import parameter_shapes, sites
 from jnn.losses import Loss
 from jnn.trees import Params
 
+LARGE_BYTES = 1 << 30
+"""A larger array is copied whole only to an accelerator with four times its size."""
+
 
 def is_pair(data: Any) -> bool:
     """Whether ``data`` is ``(x, y)``, rather than an iterable of such batches."""
@@ -45,8 +48,12 @@ def numbers(values: Any, what: str) -> np.ndarray:
     return array
 
 
-def is_mapped(array: Any) -> bool:
-    """Whether an array is a view of a file."""
+def stays_on_host(array: Any) -> bool:
+    """Whether to read an array a block at a time: it is a view of a file, or too large to copy."""
+    if isinstance(array, np.ndarray) and array.nbytes > LARGE_BYTES:
+        room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+        if array.nbytes > room // 4:
+            return True
     while isinstance(array, np.ndarray):
         array = array.base
     return isinstance(array, mmap.mmap)

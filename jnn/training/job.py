@@ -74,7 +74,7 @@ class Job:
         if inputs.is_pair(validation):
             try:
                 x, y = inputs.unpack(validation)
-                self.checker.inputs(x[:1] if inputs.is_mapped(x) else x)
+                self.checker.inputs(x[:1] if inputs.stays_on_host(x) else x)
                 self.checker.targets(y, len(x))
             except ValueError as error:
                 raise ValueError(f"in the validation data, {error}") from None
@@ -161,7 +161,7 @@ def prepare(
                 "pass a list, a data loader or another object that starts anew"
             )
         source = Stream(itertools.chain([first], batches), data, checker, width, multiple)
-    elif inputs.is_mapped(x):
+    elif inputs.stays_on_host(x):
         source = Arrays(x, checker.targets(y, len(x)), batch_size, width, shuffle, checker)
     else:
         x, y = checker.batch((x, y), 0)

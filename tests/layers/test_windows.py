@@ -118,6 +118,19 @@ def test_a_nan_reaches_the_same_values_on_the_fast_path(way, layers, channels, c
     assert_close(fast, plain)
 
 
+@pytest.mark.parametrize(
+    ("layers", "channels"),
+    [way[1:] for way in WAYS] + [([jnn.Conv(3, (2, 4), (2, 1), "same"), jnn.MaxPool((3, 2))], 2)],
+)
+def test_each_example_has_its_own_gradient_on_the_fast_path(layers, channels, cpu):
+    model, x = jnn.Sequential(*layers), normal(5, 11, 12, channels)
+    params = random_params(model, x.shape[1:])
+    y = normal(*jax.eval_shape(model.apply, params, x).shape, seed=1)
+    own = jax.grad(lambda params, x, y: 0.5 * ((oracle(model, params, x[None]) - y) ** 2).sum())
+    expected = jax.jit(jax.vmap(own, (None, 0, 0)))(params, x, y)
+    assert_close(jnn.per_example_grads(model, jnn.squared_error)(params, x, y), expected)
+
+
 def test_a_batch_in_uneven_tiles(monkeypatch, cpu):
     monkeypatch.setattr(conv, "CPU_TILE_BYTES", 15_000)
     check(jnn.Sequential(jnn.Conv(4, 3), jnn.ReLU(), jnn.MaxPool(2)), (7, 10, 10, 1), False)

@@ -275,6 +275,15 @@ def test_files_and_loaders_train_as_arrays_do(tmp_path, monkeypatch):
         assert_close(jnn.predict(NOISY, run.params, rows), NOISY.forward(run.params, x)[0])
 
 
+def test_a_large_array_is_read_by_the_block_and_trains_the_same(monkeypatch):
+    (x, y), options = blobs(), {"optimizer": SGD, "epochs": 2, "batch_size": 8}
+    expected = jnn.fit(NOISY, (x, y), **options)
+    monkeypatch.setattr("jnn.training.data.LARGE_BYTES", x.nbytes - 1)
+    if jax.default_backend() == "cpu":
+        monkeypatch.delattr("jnn.training.job.aligned")  # which would copy it whole
+    assert_close(jnn.fit(NOISY, (x, y), **options).params, expected.params)
+
+
 def test_the_progress_bar_shows_only_if_asked_or_on_a_terminal(capsys, monkeypatch):
     jnn.fit(MLP, blobs())
     assert capsys.readouterr() == ("", "")

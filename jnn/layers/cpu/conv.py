@@ -10,7 +10,7 @@ from jax import Array
 from jnn.layers.base import Layer, Shape
 from jnn.layers.conv import Conv, conv_window
 from jnn.layers.cpu import products
-from jnn.layers.cpu.kernels import kernel, permute, sum_rows
+from jnn.layers.cpu.kernels import kernel, outer, permute, sum_rows
 from jnn.layers.cpu.pool import pick, unpick
 from jnn.layers.pool import MaxPool
 from jnn.layers.tiles import CPU_TILE_BYTES, only, over_tiles, tile_size
@@ -46,7 +46,7 @@ class TunedConv(Layer):
             if self.pool:
                 y, passed = pick(z.reshape(len(z), len(rows), -1), self.pool.ties, bias, self.relu)
                 return (), (y, passed, taken if tile == len(images) else None)
-            y = _finish(_to_image(z, way).reshape(len(rows), -1), bias, self.relu)
+            y = _finish(_to_image(z, way, z.shape[-1]).reshape(len(rows), -1), bias, self.relu)
             return (), (y, y if self.relu else None, taken if tile == len(images) else None)
 
         _, (y, passed, taken) = over_tiles(compute, images, tile)
@@ -63,9 +63,9 @@ class TunedConv(Layer):
                 dy = only(index < n, dy)
             if self.pool:
                 dz = unpick(passed, dy, math.prod(way.cell))
-                dy = _gated(dy, passed, self.pool.ties) if "bias" in params else dy
+                dy = self._gate(passed, dy) if "bias" in params else dy
             else:
-                dy = kernel(lambda: jnp.where(passed <= 0, 0, dy)) if self.relu else dy
+                dy = self._gate(passed, dy)
                 dz = _to_cells(dy.reshape(len(dy), *way.window.out, features), way)
             patches = way.take(images) if taken is None else taken
             dweight, dpatches = way.backward(patches, weight, dz.reshape(len(dz), -1, features))
@@ -76,6 +76,26 @@ class TunedConv(Layer):
 
         dparams, dx = over_tiles(compute, (images, passed, dy.reshape(n, -1)), tile)
         return dparams, dx.reshape(x.shape)
+
+    def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
+        """`backward` without its sum over the images. XLA is slow at the same under `jax.vmap`."""
+        x, passed, _ = saved
+        way, images, weight, _ = self._plan(params, x)
+        features, n = weight.shape[-1], len(images)
+        if self.pool:
+            dz = _to_image(unpick(passed, dy, math.prod(way.cell)), way, features)
+        else:
+            dz = self._gate(passed, dy.reshape(n, -1)).reshape(n, *way.window.out, features)
+        patches = products.Direct(way.window, (1, 1), dz.shape[1:3]).take(images)
+        dz = dz.reshape(len(x), -1, features)
+        dweight = outer(patches.reshape(*dz.shape[:2], -1), dz).reshape(len(x), *weight.shape)
+        return {"weight": dweight} | ({"bias": dz.sum(1)} if "bias" in params else {})
+
+    def _gate(self, passed: Array, dy: Array) -> Array:
+        """What each output passes on in all: after a pool, dy once for each winner."""
+        if self.pool and self.pool.ties == "all":
+            return dy * jnp.bitwise_count(passed).astype(dy.dtype)
+        return kernel(lambda: jnp.where(passed <= 0, 0, dy)) if self.pool or self.relu else dy
 
     def _plan(self, params: Params, x: Array) -> tuple[products.Direct, Array, Array, int]:
         """The way, the images and the weight in one type, and the images in a tile."""
@@ -96,16 +116,9 @@ def _finish(y: Array, bias: Array | None, relu: bool) -> Array:
     return kernel(compute) if relu or bias is not None else y
 
 
-def _gated(dy: Array, winners: Array, ties: str) -> Array:
-    """What each window passed on in all: dy once for each winner."""
-    if ties == "all":
-        return dy * jnp.bitwise_count(winners).astype(dy.dtype)
-    return kernel(lambda: jnp.where(winners == 0, 0, dy))
-
-
-def _to_image(z: Array, way: products.Direct) -> Array:
-    """From cells (P, M, F) to images (N, H, W, F)."""
-    (height, width), features = way.window.out, z.shape[-1]
+def _to_image(z: Array, way: products.Direct, features: int) -> Array:
+    """From cells (P, M, F) to images (N, H, W, F), less the edge that a pool would drop."""
+    height, width = way.window.out
     if len(z) == 1:
         return z.reshape(-1, height, width, features)
     z = permute(z.reshape(*way.cell, -1, *way.grid, features), (2, 3, 0, 4, 1, 5))
