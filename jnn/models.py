@@ -10,9 +10,9 @@ from jnn.layers.flatten import Flatten
 from jnn.layers.pool import MaxPool
 
 
-def mlp(outputs: int = 10) -> Sequential:
+def mlp(outputs: int = 10, dropout: float = 0) -> Sequential:
     """One hidden layer of 256 units, for vectors."""
-    return Sequential(Dense(256), ReLU(), Dense(outputs))
+    return Sequential(Dense(256), ReLU(), *([Dropout(dropout)] if dropout else []), Dense(outputs))
 
 
 def xor(outputs: int = 2) -> Sequential:

@@ -17,11 +17,11 @@ from jnn.layers.flatten import Flatten
 from jnn.training.data import example_shape
 
 OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {
-    "adam": (lambda rate: optax.adam(rate, b1=0.8, b2=0.95), 1),
-    "adamw": (lambda rate: optax.adamw(rate, b1=0.8, b2=0.95, weight_decay=0.1), 1),
-    "rmsprop": (optax.rmsprop, 0.3),
-    "sgd": (optax.sgd, 30),
-    "momentum": (lambda rate: optax.sgd(rate, momentum=0.9), 10),
+    "adam": (lambda rate, _: optax.adam(rate, b1=0.8, b2=0.95), 1),
+    "adamw": (lambda rate, decay: optax.adamw(rate, b1=0.8, b2=0.95, weight_decay=decay), 1),
+    "rmsprop": (lambda rate, _: optax.rmsprop(rate), 0.3),
+    "sgd": (lambda rate, _: optax.sgd(rate), 30),
+    "momentum": (lambda rate, _: optax.sgd(rate, momentum=0.9), 10),
 }
 """Each optimizer, and its usual learning rate as a multiple of Adam's."""
 
@@ -37,6 +37,8 @@ PRESETS = {
 }
 LONG_EPOCH = 100
 """The fewest steps in an epoch for which the learning rate rises and falls within each."""
+FEW_ROWS = 5000
+"""Fewer get small batches and, against overfitting, an mlp with dropout and more weight decay."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class Recipe:
     learning_rate: float
     batch_size: int
     epochs: int
+    weight_decay: float = 0.1  # of AdamW
 
     def build_optimizer(
         self, rows: int, learning_rate: float | Array | None = None
@@ -62,7 +65,7 @@ class Recipe:
             epoch, part = step // steps, (step % steps + 0.5) / steps
             return peak * jnp.minimum(part / 0.1, (1 - part) / 0.9) / (1 + epoch)
 
-        return OPTIMIZERS[self.optimizer][0](rate)
+        return OPTIMIZERS[self.optimizer][0](rate, self.weight_decay)
 
 
 def recipe(
@@ -83,10 +86,12 @@ def recipe(
         )
     rate, batch_size, epochs = PRESETS["xor" if how.bundled == "xor" else name]
     if not how.bundled:  # other data may be harder, or too little to fill so many steps
-        batch_size = batch_size if rows >= 5000 else 32
+        batch_size = batch_size if rows >= FEW_ROWS else 32
         epochs = max(5, min(200, math.ceil(1000 / math.ceil(rows / batch_size))))
-    model = model if isinstance(model, Layer) else _preset(name, shape, how.outputs)
-    return Recipe(model, optimizer, rate * OPTIMIZERS[optimizer][1], batch_size, epochs)
+    overfits = name == "mlp" and rows < FEW_ROWS and not how.bundled
+    model = model if isinstance(model, Layer) else _preset(name, shape, how.outputs, overfits)
+    rate *= OPTIMIZERS[optimizer][1]
+    return Recipe(model, optimizer, rate, batch_size, epochs, 0.5 if overfits else 0.1)
 
 
 def outputs_of(model: Layer, shape: Sequence[int]) -> tuple[int, ...]:
@@ -108,12 +113,11 @@ def loss_for(model: Layer, how: Preprocessing) -> losses.Loss:
     )
 
 
-def _preset(name: str, shape: tuple[int, ...], outputs: int) -> Sequential:
+def _preset(name: str, shape: tuple[int, ...], outputs: int, dropout: bool) -> Sequential:
     for_vectors = name in ("mlp", "xor")
     if len(shape) == 1 and not for_vectors:
         raise ValueError(f"the {name} model takes images, and this data has vectors: use mlp")
-    layers = (
-        models.stack(shape, outputs) if name == "stack" else getattr(models, name)(outputs)
-    ).layers
+    arguments = {"stack": (shape, outputs), "mlp": (outputs, 0.5 * dropout)}.get(name, (outputs,))
+    layers = getattr(models, name)(*arguments).layers
     flatten = [Flatten()] if for_vectors and len(shape) > 1 else []
     return Sequential(*flatten, *layers, input_shape=shape)
