@@ -9,7 +9,7 @@ from jnn.datasets.tables import MISSING, NUMBER
 
 GROUPED = r"[-+]?[1-9]\d{0,2},\d{3}"
 """Either thousands, or a decimal comma."""
-DRESSED_NUMBER = r"[-+(−]?\s*[$€£¥]?\s*[-+]?\d[\d.,'’\s]*\s*[%$€£¥)]?"
+DRESSED_NUMBER = r"[-+(]?\s*[$€£¥]?\s*[-+]?\d[\d.,'’\s]*\s*[%$€£¥)]?"
 """A number with a currency, a percent sign or separated thousands."""
 MOST_CATEGORIES = 1000
 
@@ -59,12 +59,9 @@ def check_categories(column: Any, source: str) -> None:
     advice = f"If it is a category, pass --categorical {column.name}"
     refuse(text, text.str.casefold().isin(MISSING), source, f"marks a missing value. {advice}")
     distinct = text.drop_duplicates()
-    refuse(
-        distinct,
-        distinct.str.casefold().duplicated(),
-        source,
-        f"is also there in another letter case. {advice} of its own",
-    )
+    again = distinct.str.normalize("NFKC").str.casefold().str.rstrip(".").duplicated()
+    spelt = f"is also there in another letter case or spelling. {advice} of its own"
+    refuse(distinct, again, source, spelt)
     if len(distinct) > min(MOST_CATEGORIES, max(10, len(text) // 2)):
         raise ValueError(
             f"{source}: column {column.name!r} has {len(distinct)} different texts in {len(text)} "
@@ -109,6 +106,7 @@ def _check_commas(texts: list[Any], point: tuple[int, str] | None, source: str) 
 
 def _text(column: Any) -> Any:
     text = column.astype(object).where(column.notna(), "").astype(str).str.strip()
+    text = text.str.normalize("NFC").str.replace(re.compile(r"^−(?=[\d.,])"), "-", regex=True)
     # Empty rows make pandas read whole numbers as floats.
     return (
         text.str.replace(re.compile(r"\.0$"), "", regex=True) if column.dtype.kind == "f" else text

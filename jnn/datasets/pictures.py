@@ -1,5 +1,6 @@
 """Pictures, and folders of them with a subfolder for each class."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -116,7 +117,8 @@ def _labelled(folder: Path, notes: list[str]) -> Raw:
     for entry in _visible(folder):
         files = list(_files(entry)) if entry.is_dir() else [entry]
         own = [path for path in files if path.suffix.lower() in SUFFIXES and entry.is_dir()]
-        paths, labels = paths + own, labels + [entry.name] * len(own)
+        name = unicodedata.normalize("NFC", entry.name)  # macOS splits letters from their accents
+        paths, labels = paths + own, labels + [name] * len(own)
         others += sorted(set(files) - set(own))
     if not paths:
         raise ValueError(

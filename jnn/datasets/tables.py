@@ -4,12 +4,13 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.I)
+NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.I)
 MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
 INDEX_NAMES = {
     "",
@@ -91,7 +92,7 @@ def read_table(path: Path) -> Any:
 
 def key(name: object) -> str:
     """Names match whatever their letter case and spacing."""
-    return re.sub(r"[\s_]+", "_", str(name).strip()).casefold()
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", str(name).strip())).casefold()
 
 
 def find_column(table: Any, name: str, source: str) -> Any:
@@ -196,7 +197,7 @@ def _stands_out(cell: str, below: list[str]) -> bool:
 
 def _rising(cells: list[str]) -> bool:
     """Whether numbers could be names, as years or wavelengths are."""
-    values = [float(cell.replace(",", ".")) for cell in cells]
+    values = [float(cell.replace(",", ".").replace("−", "-")) for cell in cells]
     return all(a < b for a, b in itertools.pairwise(values))
 
 

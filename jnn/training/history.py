@@ -19,7 +19,7 @@ class History:
         self.step_losses = np.zeros(0, np.float32)
 
     def columns(self) -> dict[str, np.ndarray]:
-        return {name: column[..., : self.epoch] for name, column in self._columns.items()}
+        return {name: self._columns[name][..., : self.epoch] for name in sorted(self._columns)}
 
     def add_steps(self, losses: np.ndarray, sizes: np.ndarray, ends: np.ndarray) -> None:
         """Take in some steps, after ``ends`` of which an epoch was over.

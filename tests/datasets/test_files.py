@@ -58,7 +58,7 @@ def test_idx_folders(mark, suffix, tmp_path):
     ("content", "cause"),
     [
         (idx(IMAGES)[:-1], "holds only 35"),
-        (gzip.compress(idx(IMAGES))[:-9], "cut short"),
+        (gzip.compress(idx(IMAGES), mtime=0)[:-9], "cut short"),
         (b"<!DOCTYPE html><html>Not found</html>", "web page"),
         (struct.pack(">4I", 0x803, 4_000_000_000, 28, 28), "over 8 GB"),
     ],
@@ -75,7 +75,7 @@ def test_any_changed_idx_is_refused_or_read_as_it_says(
 ):
     content, path = bytearray(idx(IMAGES)), tmp_path_factory.getbasetemp() / "changed"
     content[place] = byte
-    path.write_bytes((gzip.compress(content) if zipped else content)[:length])
+    path.write_bytes((gzip.compress(content, mtime=0) if zipped else content)[:length])
     try:
         array = read_idx(path)
     except ValueError as error:

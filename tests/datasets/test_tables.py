@@ -61,6 +61,18 @@ def test_as_people_save_it(form, tmp_path):
     assert_same(tuple(other), tuple(clean))
 
 
+def test_an_accent_or_a_minus_sign_is_the_same_however_it_is_encoded(tmp_path):
+    clean = changed(0, 0, "-1.5").replace("red", "ros\u00e9")
+    other = clean.replace("\u00e9", "e\u0301", 3).replace("-", "\u2212")
+    assert_same(tuple(read(tmp_path, other)), tuple(read(tmp_path, clean)))
+
+
+@pytest.mark.parametrize("cell", ["red.", "\uff52\uff45\uff44"])
+def test_a_category_in_another_spelling_is_no_new_one(cell, tmp_path):
+    with pytest.raises(ValueError, match="line 12, column 'colour'.*another letter case or spell"):
+        read(tmp_path, changed(10, 2, cell))
+
+
 def test_the_right_values(tmp_path):
     data = read(tmp_path, text())
     how, x = data.preprocessing, np.concatenate([data.train[0], data.test[0]])

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("cpu")
 
 
 def everything(run):
-    return run.params, run.history, run.step_losses, run.feedback
+    return run.params, [*run.history.items()], run.step_losses, run.feedback
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class TunedConv(Layer):
             dz = _to_image(unpick(passed, dy, math.prod(way.cell)), way, features)
         else:
             dz = self._gate(passed, dy.reshape(n, -1)).reshape(n, *way.window.out, features)
-        patches = products.Direct(way.window, (1, 1), dz.shape[1:3]).take(images)
+        patches = products.Direct(way.window, (1, 1), (dz.shape[1], dz.shape[2])).take(images)
         dz = dz.reshape(len(x), -1, features)
         dweight = outer(patches.reshape(*dz.shape[:2], -1), dz).reshape(len(x), *weight.shape)
         return {"weight": dweight} | ({"bias": dz.sum(1)} if "bias" in params else {})
