@@ -11,7 +11,7 @@ import jnn
 QUICK = "--quick" in sys.argv
 EPOCHS, SEEDS = (2, 2) if QUICK else (10, 3)
 (x, y), test = jnn.datasets.mnist()
-x, y = (x[:512], y[:512]) if QUICK else (x, y)
+x, y = (x[:5120], y[:5120]) if QUICK else (x, y)
 x = x.reshape(len(x), -1)
 model = jnn.mlp([784, 256, 256, 10], "tanh", output=None)
 adam = optax.adam(optax.cosine_decay_schedule(2e-3, EPOCHS * -(-len(x) // 128)))
