@@ -50,8 +50,9 @@ class TunedMaxPool(Layer):
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         window = self.pool.over(x.shape)
-        z = _positions(window).take(as_float(x).reshape(-1, *x.shape[-3:]), -np.inf)
-        y, winners = pick(z.reshape(len(z), 1, -1), self.pool.ties)
+        images = as_float(x).reshape(-1, *x.shape[-3:])
+        z = _positions(window).take(images, -np.inf)
+        y, winners = pick(z.reshape(len(z), len(images), -1), self.pool.ties)
         return y.reshape(_pooled(x.shape, window)), (x, winners)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
