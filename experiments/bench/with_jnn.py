@@ -1,4 +1,4 @@
-"""jnn, through `jnn.fit` and `jnn.predict`. On a GPU the data is there, as the peers' is."""
+"""jnn, through `jnn.fit` and `jnn.predict`. Its data is on the device, as the peers' is."""
 
 from collections.abc import Callable
 
@@ -37,8 +37,9 @@ def build(case: Case) -> tuple[jnn.Sequential, dict]:
 
 class Contestant:
     def __init__(self, case: Case, x: np.ndarray, y: np.ndarray, setting: str) -> None:
-        self.case, self.y = case, y
-        self.x = x if jax.default_backend() == "cpu" else jax.device_put(x)
+        self.case, self.x, self.y = case, jax.device_put(x), y
+        if jax.default_backend() == "cpu":
+            self.x = np.asarray(self.x)  # the same memory, which NumPy slices without a copy
         self.model, self.params = build(case)
         self.loss = jnn.squared_error if case.is_xor else jnn.cross_entropy
         self.optimizer = (optax.adam if case.adam else optax.sgd)(case.rate)
