@@ -60,17 +60,28 @@ class Program:
     ) -> tuple[State, Array]:
         """Take the steps ``order[first:last]``. Returns the state, and the steps' losses."""
 
+        def carried(state: State) -> State:
+            # A CPU updates a narrow matrix faster as one long row, unless the batch is one row,
+            # whose outer product fuses into the update.
+            if jax.default_backend() != "cpu" or order.shape[1] == 1:
+                return state
+            return jax.tree.map(lambda a: a.ravel() if _is_narrow(a) else a, state)
+
+        def shaped(flat: State) -> State:
+            return jax.tree.map(lambda a, like: a.reshape(like.shape), flat, state)
+
         def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             rows = lax.dynamic_index_in_dim(order, i, keepdims=False, allow_negative_indices=False)
             # Without the barrier all of ``order`` counts against compiling a tiny loop whole.
-            state, loss = self.step(carry[0], x, y, lax.optimization_barrier(rows))
+            after, loss = self.step(shaped(carry[0]), x, y, lax.optimization_barrier(rows))
             loss = loss.astype(carry[1].dtype)
-            return state, lax.dynamic_update_index_in_dim(
+            return carried(after), lax.dynamic_update_index_in_dim(
                 carry[1], loss, i, 0, allow_negative_indices=False
             )
 
         losses = jnp.zeros(len(order), jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
-        return lax.fori_loop(first, last, body, (state, losses))
+        after, losses = lax.fori_loop(first, last, body, (carried(state), losses))
+        return shaped(after), losses
 
     def step(self, state: State, x: Array, y: Array, rows: Array) -> tuple[State, Array]:
         """Train on ``x[rows]``. A row of -1 is padding: a copy of the first, with no share."""
@@ -105,6 +116,10 @@ class Program:
         params = trees.merge(trees.merge(state.params, weights), running)
         optimizer = trees.cast_like(optimizer, state.optimizer)
         return state._replace(params=params, optimizer=optimizer, step=state.step + 1), loss
+
+
+def _is_narrow(leaf: Array) -> bool:
+    return leaf.ndim == 2 and leaf.shape[1] < 64 <= leaf.shape[0]
 
 
 def _take(array: Array, rows: Array) -> Array:
