@@ -306,12 +306,16 @@ def test_predict_any_number_of_rows(rows, monkeypatch):
     assert_close(jnn.predict(CNN, params, x[:rows]), CNN.forward(params, x)[0][:rows])
 
 
-def test_arrays_on_an_accelerator_are_checked_and_used_there(monkeypatch):
+def test_arrays_on_an_accelerator_are_checked_and_used_there(monkeypatch, tmp_path):
     monkeypatch.setattr("jnn.training.data.on_accelerator", lambda a: isinstance(a, jax.Array))
     host = blobs()
     x, y = jax.device_put(host)
     run, expected = (jnn.fit(MLP, data, batch_size=8, validation=data) for data in ((x, y), host))
     assert_close((run.params, run.history), (expected.params, expected.history))
     assert_close(jnn.predict(MLP, run.params, x), MLP.forward(run.params, x)[0])
+    jnn.fit(MLP, (x, y), batch_size=8, checkpoint=tmp_path / "run")
+    resumed = jnn.fit(MLP, host, batch_size=8, checkpoint=tmp_path / "run", resume=True)
+    sweep = jnn.sweep(MLP, (x, y), optimizer=optax.adam(1e-3), batch_size=8)
+    assert_close((resumed.params, sweep.runs[0].params), (expected.params,) * 2)
     with pytest.raises(ValueError, match="row 7 of the inputs holds nan"):
         jnn.fit(MLP, (x.at[7, 1].set(np.nan), y))
