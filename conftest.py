@@ -1,6 +1,7 @@
 """Settings for the tests and the doctests, made before JAX starts."""
 
 import os
+import signal
 
 # The tests are small and many, so compiling is most of their time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
@@ -10,6 +11,7 @@ import hypothesis
 import jax
 import pytest
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None)

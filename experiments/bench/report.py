@@ -70,11 +70,8 @@ def tables(results: Results) -> str:
 
 
 def chart(results: Results) -> Figure:
-    figure = Figure(figsize=(9, 1 + 0.3 * len(results)), layout="constrained")
-    labels = [
-        f"{name.removesuffix(f'-{CASES[name].batch}')}, batch {CASES[name].batch}"
-        for name in results
-    ]
+    figure = Figure(figsize=(9, 1 + 0.24 * len(results)), layout="constrained")
+    labels = [f"{'cnn' if 'cnn' in name else name}, batch {CASES[name].batch}" for name in results]
     axes = figure.subplots(1, 2, sharey=True)
     for ax, (peer, libraries) in zip(axes, PEERS.items(), strict=True):
         ratios = np.array([ratio(found, libraries) for found in results.values()])
@@ -82,7 +79,8 @@ def chart(results: Results) -> Figure:
         bars = ax.barh(labels, ratios - 1, left=1, color=colours)
         ax.bar_label(bars, [f"{_times(r)}x" for r in ratios], padding=3, fontsize=9)
         ax.axvline(1, color="black", linewidth=0.8)
-        limits = np.nanmin([*ratios / 2, 0.5]), np.nanmax([*ratios * 2.5, 2])
+        low, high = np.nanmin([*ratios, 0.5]), np.nanmax([*ratios, 2])
+        limits = low / (high / low) ** 0.25, high * (high / low) ** 0.25  # room for the labels
         ax.set(xscale="log", xlim=limits, title=f"jnn's training speed over {peer}")
         ax.tick_params(bottom=False, labelbottom=False, left=False, which="both")
         ax.spines[:].set_visible(False)
@@ -104,4 +102,4 @@ def _rate(rates: list[float]) -> str:
 
 
 def _times(ratio: float) -> str:
-    return "" if np.isnan(ratio) else f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.3g}"
+    return "" if np.isnan(ratio) else f"{ratio:,.0f}" if ratio >= 100 else f"{ratio:.2f}"
