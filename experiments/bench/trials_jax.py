@@ -1,5 +1,6 @@
 """The trials of `experiments.bench.features` in jnn and plain JAX. ``folder`` is scratch space."""
 
+import os
 import signal
 import time
 import timeit
@@ -93,6 +94,7 @@ def mapped(folder: str, where: str) -> Found:
     (x, y), path, copies = mnist(folder)[:2], Path(folder, "large.npy"), 27
     if not path.exists():
         np.save(path, np.tile(x, (copies, 1, 1, 1)))
+        os.sync()  # or the writing would go on while this is timed
     data, epochs = (
         ((np.load(path, "r"), np.tile(y, copies)), 1) if where == "file" else ((x, y), copies)
     )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from jnn.memory import aligned_empty
 from jnn.training.data import Checker
 
 T = TypeVar("T")
@@ -90,7 +91,12 @@ class Arrays:
         if self.checker is None:
             return self.x, self.y, rows
         wanted = np.maximum(rows.ravel(), 0)
-        x = self.checker.inputs(self.x[wanted], wanted)
+        if self.x.flags.c_contiguous:  # or else take would copy all of it
+            x = aligned_empty((len(wanted), *self.x.shape[1:]), self.x.dtype)
+            self.x.take(wanted, 0, x, "clip")
+        else:
+            x = self.x[wanted]
+        x = self.checker.inputs(x, wanted)
         return x, self.y[wanted], np.where(rows < 0, -1, np.arange(rows.size).reshape(rows.shape))
 
 
