@@ -46,7 +46,7 @@ class TunedConv(Layer):
             if self.pool:
                 y, passed = pick(z.reshape(len(z), len(rows), -1), self.pool.ties, bias, self.relu)
                 return (), (y, passed, taken if tile == len(images) else None)
-            y = _finish(_to_image(z, way, z.shape[-1]).reshape(len(rows), -1), bias, self.relu)
+            y = _finish(_to_image(z, way).reshape(len(rows), -1), bias, self.relu)
             return (), (y, y if self.relu else None, taken if tile == len(images) else None)
 
         _, (y, passed, taken) = over_tiles(compute, images, tile)
@@ -83,7 +83,8 @@ class TunedConv(Layer):
         way, images, weight, _ = self._plan(params, x)
         features, n = weight.shape[-1], len(images)
         if self.pool:
-            dz = _to_image(unpick(passed, dy, math.prod(way.cell)), way, features)
+            dz = unpick(passed, dy, math.prod(way.cell))
+            dz = _to_image(dz.reshape(len(dz), -1, features), way)
         else:
             dz = self._gate(passed, dy.reshape(n, -1)).reshape(n, *way.window.out, features)
         patches = products.Direct(way.window, (1, 1), (dz.shape[1], dz.shape[2])).take(images)
@@ -116,9 +117,9 @@ def _finish(y: Array, bias: Array | None, relu: bool) -> Array:
     return kernel(compute) if relu or bias is not None else y
 
 
-def _to_image(z: Array, way: products.Direct, features: int) -> Array:
+def _to_image(z: Array, way: products.Direct) -> Array:
     """From cells (P, M, F) to images (N, H, W, F), less the edge that a pool would drop."""
-    height, width = way.window.out
+    (height, width), features = way.window.out, z.shape[-1]
     if len(z) == 1:
         return z.reshape(-1, height, width, features)
     z = permute(z.reshape(*way.cell, -1, *way.grid, features), (2, 3, 0, 4, 1, 5))
