@@ -9,7 +9,7 @@ from jnn.datasets.tables import MISSING, NUMBER
 
 GROUPED = r"[-+]?[1-9]\d{0,2},\d{3}"
 """Either thousands, or a decimal comma."""
-DRESSED_NUMBER = r"[-+(]?\s*[$€£¥]?\s*[-+]?\d[\d.,'’\s]*\s*[%$€£¥)]?"
+DRESSED_NUMBER = r"[-+(−]?\s*[$€£¥]?\s*[-+]?\d[\d.,'’\s]*\s*[%$€£¥)]?"
 """A number with a currency, a percent sign or separated thousands."""
 MOST_CATEGORIES = 1000
 

@@ -102,6 +102,7 @@ def test_the_right_values(tmp_path):
         (changed(4, 1, '"1,234"'), "line 6, column 'count': '1,234' has a comma"),
         ("a;kind\n" + "1,234;x\n2,500;y\n" * 5, "line 2.*decimal comma or a thousands separator"),
         (text([[f"${r[0]}", *r[1:]] for r in ROWS]), "line 2, column 'length'.*not a plain number"),
+        (text([[f"−${r[0]}", *r[1:]] for r in ROWS]), "line 2.*not a plain number"),
         (text([[f"name{i}", *r[1:]] for i, r in enumerate(ROWS)]), "30 different texts.*--ignore"),
         (text(ROWS * 5) + "1,2,red,cat,9\n", "line 152"),
         (text(header=["a", "A", "b", "kind"]), "two columns named 'a'"),
