@@ -1,6 +1,7 @@
 """Neural networks in JAX whose backward pass is ordinary code."""
 
 from jnn import datasets, models, plots, recipes, rules
+from jnn.backends import fusion as _fusion  # noqa: F401  (registers the fast path)
 from jnn.gradients.check import gradcheck
 from jnn.gradients.features import saliency, strongest_features
 from jnn.gradients.functions import per_example_grads, per_example_norms, value_and_grad
@@ -9,7 +10,6 @@ from jnn.layers.activation import GELU, ReLU, Sigmoid, Softmax, Tanh
 from jnn.layers.base import Layer, Training
 from jnn.layers.containers import Residual, Sequential, mlp
 from jnn.layers.conv import Conv
-from jnn.layers.cpu import tuning as _tuning  # noqa: F401  (registers the fast path)
 from jnn.layers.dense import Dense
 from jnn.layers.dropout import Dropout
 from jnn.layers.flatten import Flatten

@@ -17,12 +17,12 @@ from jnn.datasets.bundled import Pair
 from jnn.datasets.pictures import usual_shape
 from jnn.datasets.preprocessing import Preprocessing, channels_last
 from jnn.datasets.raw import Raw
+from jnn.files import write_atomically
 from jnn.gradients.objective import up_to_loss
 from jnn.layers.base import Layer
 from jnn.layers.containers import parameter_shapes
 from jnn.recipes import loss_for, outputs_of
 from jnn.storage import description, javascript, tensors
-from jnn.storage.files import write_atomically
 from jnn.training import evaluation
 from jnn.trees import Params
 

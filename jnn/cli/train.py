@@ -13,9 +13,9 @@ from typer import Option
 from jnn import datasets, plots
 from jnn.cli import common as c
 from jnn.datasets.loading import bundled_name
+from jnn.files import write_atomically, write_csv
 from jnn.recipes import loss_for
 from jnn.storage import description
-from jnn.storage.files import write_atomically, write_csv
 from jnn.stored import Stored, save
 from jnn.training.fit import Run, fit
 

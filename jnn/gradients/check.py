@@ -13,7 +13,7 @@ from jax import Array
 
 from jnn import trees
 from jnn.gradients.hooks import Visit, hooked
-from jnn.layers.base import Layer, Training, Wrapper, forward, on_platform
+from jnn.layers.base import Layer, Training, Wrapper, accelerated, forward
 from jnn.layers.containers import Sequential
 from jnn.losses import Loss
 from jnn.text import table
@@ -185,7 +185,7 @@ def _differences(
 
 
 def _check_rows(name: str, layer: Layer, params: Params, x: Array, tolerance: float) -> list[Row]:
-    """Tiles, padding and per-example gradients all need a row's output to depend on it alone."""
+    """Padding, devices and per-example gradients all need a row's output to depend on it alone."""
     output = jax.jit(lambda x: layer.forward(params, x)[0])
     whole = np.asarray(output(x))
     try:
@@ -226,10 +226,8 @@ class _Fast(Wrapper):
         return forward(self.layer, params, x, training)[0], (x, training)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        return on_platform(
-            self.layer,
-            lambda model, _: model.backward(params, forward(model, params, *saved)[1], dy),
-        )
+        model = accelerated(self.layer)
+        return model.backward(params, forward(model, params, *saved)[1], dy)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jnn.gradients.objective import up_to_loss
 from jnn.gradients.trace import trace
-from jnn.layers.base import Layer, as_float, on_platform, positive
+from jnn.layers.base import Layer, accelerated, as_float, positive
 from jnn.layers.containers import output_shape
 from jnn.losses import Loss, cross_entropy, targets_like
 from jnn.trees import Params
@@ -49,11 +49,9 @@ def saliency(model: Layer, params: Params, x: Any, classes: Any = None) -> Array
 
 @partial(jax.jit, static_argnums=0)
 def _saliency(model: Layer, params: Params, x: Array, classes: Array | None) -> Array:
-    def compute(model: Layer, _: bool) -> Array:
-        logits, saved = model.forward(params, x)
-        if logits.shape[-1] == 1:
-            return model.backward(params, saved, jnp.ones_like(logits))[1]
-        chosen = logits.argmax(-1) if classes is None else classes
-        return model.backward(params, saved, targets_like(logits, chosen))[1]
-
-    return on_platform(model, compute)
+    model = accelerated(model)
+    logits, saved = model.forward(params, x)
+    if logits.shape[-1] == 1:
+        return model.backward(params, saved, jnp.ones_like(logits))[1]
+    chosen = logits.argmax(-1) if classes is None else classes
+    return model.backward(params, saved, targets_like(logits, chosen))[1]

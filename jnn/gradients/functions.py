@@ -12,7 +12,7 @@ from jnn import trees
 from jnn.gradients.examples import example_grads, refuse_mixed_rows
 from jnn.gradients.hooks import Rule
 from jnn.gradients.objective import Objective, Pass
-from jnn.layers.base import Layer, Shape, Training, as_float
+from jnn.layers.base import Layer, Shape, Training, accelerated, as_float
 from jnn.layers.containers import output_shape, parameter_shapes
 from jnn.losses import Loss
 from jnn.trees import Params
@@ -67,7 +67,7 @@ def per_example_grads(model: Layer, loss: Loss) -> Callable[..., Params]:
 def per_example_norms(model: Layer, loss: Loss) -> Callable[..., Array]:
     """Return a function from ``(params, x, y)`` to the norm of each example's gradient, (N,).
 
-    Dense layers' per-example gradients are never built; others' only for a tile at a time.
+    Dense layers' per-example gradients are never built; others' only for a few rows at a time.
     """
     return _per_example(Objective(model, loss), Pass.norms)
 
@@ -114,7 +114,7 @@ def _per_example(objective: Objective, measure: Callable[[Pass], Any]) -> Callab
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _by_row(objective: Objective, measure: Callable[[Pass], Any], *batch: Any) -> Any:
-    return objective.by_tile(lambda done, _: ((), measure(done)), *batch)[1]
+    return measure(objective.forward(accelerated(objective.model), *batch))
 
 
 def _grads(done: Pass) -> Params:

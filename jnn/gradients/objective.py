@@ -1,8 +1,7 @@
 """A model joined to a loss: the one place where a batch goes forward and comes back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +12,8 @@ from jnn import losses, trees
 from jnn.gradients.examples import refuse_mixed_rows, squared_norms
 from jnn.gradients.hooks import Rule, Visit, hooked
 from jnn.layers.activation import Sigmoid, Softmax
-from jnn.layers.base import Layer, Training, forward, on_platform
+from jnn.layers.base import Layer, Training, accelerated, forward
 from jnn.layers.containers import Sequential
-from jnn.layers.tiles import only, over_tiles
-from jnn.layers.workload import rows_per_tile
 from jnn.losses import Loss
 from jnn.trees import Params
 
@@ -94,44 +91,14 @@ class Objective:
         """
         if self.clip is not None:
             refuse_mixed_rows(self.model, training)
-
-        def compute(done: Pass, shares: Array) -> Any:
-            value = (done.losses * shares).sum()
-            if self.clip is not None:
-                shares *= jnp.minimum(1, self.clip / done.norms(self.trains))
-            grads = trees.cast_like(done.backward(shares)[0], params)
-            running = hooked(done.model).running(done.params, done.saved) if training else {}
-            return (value, grads, running), ()
-
-        return self.by_tile(compute, params, x, y, training, feedback, shares)[0]
-
-    def by_tile(
-        self,
-        compute: Callable[[Pass, Array], tuple[Any, Any]],
-        params: Params,
-        x: Array,
-        y: Array,
-        training: Training | None = None,
-        feedback: Params | None = None,
-        shares: Array | None = None,
-    ) -> tuple[Any, Any]:
-        """Run ``compute(pass, shares)`` over tiles of the batch on the fast path: `over_tiles`."""
-        n = len(x)
-
-        def tile(model: Layer, size: int, rows: Any, index: Array) -> tuple[Any, Any]:
-            x, y, shares = rows
-            mode = training and replace(training, first_row=training.first_row + index[0])
-            done = self.forward(model, params, x, y, mode, feedback)
-            shares = jnp.full(len(x), 1 / n, done.losses.dtype) if shares is None else shares
-            shares = only(index < n, shares) if n % size else shares
-            return compute(done, shares.astype(done.losses.dtype))
-
-        def whole(model: Layer, is_cpu: bool) -> tuple[Any, Any]:
-            mixed = training and any(layer.mixes_rows for _, layer in model.walk())
-            size = n if mixed else rows_per_tile(self.model, x.shape, is_cpu)
-            return over_tiles(partial(tile, model, size), (x, y, shares), size)
-
-        return on_platform(self.model, whole)
+        done = self.forward(accelerated(self.model), params, x, y, training, feedback)
+        dtype = done.losses.dtype
+        shares = jnp.full(len(x), 1 / len(x), dtype) if shares is None else shares.astype(dtype)
+        value = (done.losses * shares).sum()
+        if self.clip is not None:
+            shares *= jnp.minimum(1, self.clip / done.norms(self.trains))
+        grads = trees.cast_like(done.backward(shares)[0], params)
+        return value, grads, hooked(done.model).running(done.params, done.saved) if training else {}
 
     def forward(
         self,
@@ -142,7 +109,7 @@ class Objective:
         training: Training | None = None,
         feedback: Params | None = None,
     ) -> Pass:
-        """Go forward through ``model``, which is this objective's model or a tuned copy."""
+        """Go forward through ``model``, which is this objective's model or an accelerated copy."""
         if self.compute_dtype is not None:
             weights = trees.select(params, lambda path: not trees.is_statistic(path))
             x, weights = jax.tree.map(lambda a: a.astype(self.compute_dtype), (x, weights))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jnn.trees import Params, cast_like, zeros_like
+from jnn.trees import Params, cast_like
 
 Shape = tuple[int, ...]
 
@@ -134,55 +134,37 @@ def forward(layer: Layer, params: Params, x: Array, training: Training | None) -
 
 
 @singledispatch
-def tuned(layer: Layer) -> Layer:
-    """Return a layer that computes the same from the same parameters, faster on a CPU.
+def accelerated(model: Any) -> Layer:
+    """Return a model that computes the same from the same parameters, on the device's kernels.
 
-    `jnn.layers.cpu.tuning` registers the substitutions.
+    `jnn.backends.fusion`, which imports the layers, registers the function that does so.
     """
-    return layer
-
-
-def on_platform(model: Layer, compute: Callable[[Layer, bool], Any]) -> Any:
-    """Return ``compute(model, is_cpu)``, with the tuned model where it is compiled for a CPU."""
-    return lax.platform_dependent(
-        cpu=lambda: compute(tuned(model), True), default=lambda: compute(model, False)
-    )
+    return model
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _apply(model: Layer, params: Params, x: Array, training: Training | None) -> Array:
-    return on_platform(model, lambda model, _: forward(model, params, x, training)[0])
+    return forward(model, params, x, training)[0]
 
 
 def _apply_forward(
     model: Layer, params: Params, x: Array, training: Training | None
 ) -> tuple[Array, Any]:
-    # Both platforms must return the same types, so each also returns zeros for what the other
-    # saves. The compiler drops them.
-    shapes = [
-        jax.eval_shape(partial(forward, variant), params, x, training)[1]
-        for variant in (model, tuned(model))
-    ]
-
-    def compute(variant: Layer, is_cpu: bool) -> tuple[Array, Any]:
-        y, saved = forward(variant, params, x, training)
-        return y, (zeros_like(shapes[0]), saved) if is_cpu else (saved, zeros_like(shapes[1]))
-
-    y, both = on_platform(model, compute)
-    return y, (params, x, both)
+    y, saved = forward(model, params, x, training)
+    return y, (params, x, saved)
 
 
 def _apply_backward(model: Layer, residuals: Any, dy: Array) -> tuple[Params, Array, None]:
-    params, x, both = residuals
-    dparams, dx = on_platform(
-        model,
-        lambda model, is_cpu: cast_like(model.backward(params, both[is_cpu], dy), (params, x)),
-    )
-    return dparams, dx, None
+    params, x, saved = residuals
+    return *cast_like(model.backward(params, saved, dy), (params, x)), None
 
 
 _apply.defvjp(_apply_forward, _apply_backward)
-_compiled_apply = jax.jit(_apply, static_argnums=0)
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled_apply(model: Layer, params: Params, x: Array, training: Training | None) -> Array:
+    return _apply(accelerated(model), params, x, training)
 
 
 @contextmanager

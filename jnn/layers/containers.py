@@ -159,17 +159,21 @@ class Residual(Sequential):
         self, params: Params, x: Array, training: Training | None = None
     ) -> tuple[Array, Any]:
         y, saved = super().forward(params, x, training)
-        if y.shape != x.shape:
-            raise ShapeError(
-                f"the layers turn shape {x.shape} into {y.shape}, so the two cannot be added. "
-                'Keep the number of features, and use padding="same"'
-            )
+        check_addable(x.shape, y.shape)
         return x + y, saved
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         """dx = dy + the dx of f."""
         dparams, dx = super().backward(params, saved, dy)
         return dparams, dy + dx
+
+
+def check_addable(before: Shape, after: Shape) -> None:
+    if before != after:
+        raise ShapeError(
+            f"the layers turn shape {before} into {after}, so the two cannot be added. "
+            'Keep the number of features, and use padding="same"'
+        )
 
 
 def mlp(

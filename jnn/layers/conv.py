@@ -1,7 +1,4 @@
-"""Two-dimensional convolution (cross-correlation), on the platform's own convolution.
-
-The CPU's lowering to matrix products is in `jnn.layers.cpu`.
-"""
+"""Two-dimensional convolution (cross-correlation)."""
 
 from dataclasses import dataclass, field
 from typing import Any

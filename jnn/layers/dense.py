@@ -16,11 +16,7 @@ def dense_forward(params: Params, x: Array) -> tuple[Array, Array]:
     >>> dense_forward({"weight": jnp.array([[2.0], [3.0]])}, jnp.array([1.0, 10.0]))[0]
     Array([32.], dtype=float32)
     """
-    if x.shape[-1:] != params["weight"].shape[:1]:
-        raise ShapeError(
-            f"expected {len(params['weight'])} features on the last axis, got shape {x.shape}. "
-            "Images need Flatten() before Dense"
-        )
+    check_features(params, x)
     y = x @ params["weight"]
     if "bias" in params:
         y += spread(params["bias"], y)
@@ -52,6 +48,14 @@ class Dense(Layer):
 
     def init(self, key: Array, shape: Shape) -> Params:
         return init_linear(key, (shape[-1], self.features), self.bias, self.weight_init)
+
+
+def check_features(params: Params, x: Array) -> None:
+    if x.shape[-1:] != params["weight"].shape[:1]:
+        raise ShapeError(
+            f"expected {len(params['weight'])} features on the last axis, got shape {x.shape}. "
+            "Images need Flatten() before Dense"
+        )
 
 
 def init_linear(key: Array, shape: Shape, bias: bool, weight_init: Initializer | None) -> Params:

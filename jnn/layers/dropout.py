@@ -48,7 +48,7 @@ class Dropout(Layer):
 
 
 def _random_bits(training: Training, shape: Shape) -> Array:
-    """Hash each value's place in the whole batch, so that tiles and devices change no mask.
+    """Hash each value's place in the whole batch, so that devices change no mask.
 
     Two keyed rounds of MurmurHash3's finalizer, which fuse into the loop that uses them.
     """

@@ -14,7 +14,7 @@ from jnn.trees import Params
 
 def max_pool_forward(x: Array, window: Window) -> tuple[Array, tuple[Array, Array]]:
     """y = the largest value in each window, or NaN if it holds one. Saves x and y."""
-    y, *others = (_read(x, offset, window) for offset in window.offsets)
+    y, *others = (read(x, offset, window) for offset in window.offsets)
     for value in others:  # lax.reduce_window's maximum loses NaNs on some CPUs
         y = jnp.where((y >= value) | jnp.isnan(y), y, value)
     return y, (x, y)
@@ -25,15 +25,19 @@ def max_pool_backward(
 ) -> Array:
     """dy goes to each window's first maximum, or whole to each of its tied maxima."""
     x, y = saved
-    unclaimed = jnp.ones(y.shape, bool)
-    shares = []
+    shares = [jnp.where(wins, dy, 0) for wins in winners(x, y, window, ties)]
+    return add_back(shares, window, x.shape)
+
+
+def winners(x: Array, y: Array, window: Window, ties: str) -> list[Array]:
+    """For each position in the window, where it gets the gradient."""
+    unclaimed, found = jnp.ones(y.shape, bool), []
     for offset in window.offsets:
-        value = _read(x, offset, window)
-        wins = unclaimed & ((value == y) | jnp.isnan(value))
-        shares.append(jnp.where(wins, dy, 0))
+        value = read(x, offset, window)
+        found.append(unclaimed & ((value == y) | jnp.isnan(value)))
         if ties == "first":
-            unclaimed &= ~wins
-    return _add_back(shares, window, x.shape)
+            unclaimed &= ~found[-1]
+    return found
 
 
 def avg_pool_forward(x: Array, window: Window) -> tuple[Array, Array]:
@@ -43,7 +47,7 @@ def avg_pool_forward(x: Array, window: Window) -> tuple[Array, Array]:
 
 def avg_pool_backward(x: Array, dy: Array, window: Window) -> Array:
     """Each value in a window gets an equal share of dy."""
-    return _add_back([averaged(dy, window, x.shape)] * len(window.offsets), window, x.shape)
+    return add_back([averaged(dy, window, x.shape)] * len(window.offsets), window, x.shape)
 
 
 def global_avg_pool_forward(params: Params, x: Array) -> tuple[Array, Array]:
@@ -150,15 +154,15 @@ def _margins(offset: Pair, window: Window, shape: Shape) -> list[tuple[int, int,
     return [(0, 0, 0)] * (len(shape) - 3) + [*spatial, (0, 0, 0)]
 
 
-def _read(x: Array, offset: Pair, window: Window) -> Array:
+def read(x: Array, offset: Pair, window: Window) -> Array:
     """The value at ``offset`` in every window; minus infinity in the padding."""
     margins = _margins(offset, window, x.shape)
     trimmed = lax.pad(x, np.array(-np.inf, x.dtype), [(-a, -b, 0) for a, b, _ in margins])
     return lax.slice(trimmed, (0,) * x.ndim, trimmed.shape, [gap + 1 for *_, gap in margins])
 
 
-def _add_back(shares: list[Array], window: Window, shape: Shape) -> Array:
-    """The transpose of `_read`, summed over the offsets."""
+def add_back(shares: list[Array], window: Window, shape: Shape) -> Array:
+    """The transpose of `read`, summed over the offsets."""
     zero = np.zeros((), shares[0].dtype)
     placed = (
         lax.pad(share, zero, _margins(offset, window, shape))

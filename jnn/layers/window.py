@@ -55,6 +55,17 @@ class Window(NamedTuple):
         return Window(size, stride, (pads[0], pads[1]), (out[0], out[1]))
 
     @property
+    def before(self) -> tuple[int, ...]:
+        """The padding before the image."""
+        return tuple(before for before, _ in self.pads)
+
+    @property
+    def reach(self) -> tuple[int, ...]:
+        """How much of the padded image the windows cover."""
+        each = zip(self.out, self.stride, self.size, strict=True)
+        return tuple((m - 1) * s + k for m, s, k in each)
+
+    @property
     def offsets(self) -> list[Pair]:
         """The positions in the window, row by row."""
         return [(i, j) for i in range(self.size[0]) for j in range(self.size[1])]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jnn.storage.files import write_atomically
+from jnn.files import write_atomically
 from jnn.text import printable
 
 if TYPE_CHECKING:

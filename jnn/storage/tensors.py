@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from jnn import trees
-from jnn.storage.files import write_atomically
+from jnn.files import write_atomically
 from jnn.trees import Params
 
 VERSION = 1

@@ -1,7 +1,6 @@
 """Outputs and scores for any number of rows, in bounded memory."""
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -9,20 +8,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jnn import losses
 from jnn.gradients.objective import up_to_loss
-from jnn.layers.base import Layer, on_platform
+from jnn.layers.base import Layer, accelerated
 from jnn.layers.containers import output_shape
-from jnn.layers.workload import rows_per_tile
+from jnn.layers.workload import workload
 from jnn.losses import Loss, cross_entropy
 from jnn.training import data as inputs
 from jnn.training.batches import prefetched
 from jnn.trees import Params
 
-CHUNK_BYTES = 16 << 20
-"""The most input that goes to the device at once."""
+CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 64 << 20, 4 << 30
+"""The most that all the layers' outputs may take, for the rows that go to the device at once."""
 
 
 def predict(model: Layer, params: Params, x: Any) -> np.ndarray:
@@ -117,19 +116,26 @@ def _run(
     shape = inputs.example_shape(model, x.shape)
     checker = inputs.Checker(model, loss, shape, inputs.checked_dtype(model, params, shape))
     y = checker.targets(y, len(x), first_row) if loss else None
-    budget = CHUNK_BYTES * (16 if inputs.on_accelerator(x) else 1)
-    most = max(1, budget // (4 * max(1, math.prod(shape))))
+    most = _chunk_rows(model, shape, jax.default_backend() == "cpu")
     size = min(1 << max(len(x) - 1, 0).bit_length(), 1 << (most.bit_length() - 1))
     waiting = None
     for start in range(0, max(len(x), 1), size):
         chunk = checker.inputs(x[start : start + size], first_row + start)
         count, targets = len(chunk), None if y is None else y[start : start + size]
         full = jax.tree.map(functools.partial(_filled, size=size), (chunk, targets))
-        running = _chunk(model, loss, params, *full, count), count, targets
+        running = _chunk(model, loss, params, *full), count, targets
         if waiting:  # the device works on this chunk while the last is collected
             yield _collected(*waiting)
         waiting = running
     yield _collected(*running)
+
+
+@functools.lru_cache(maxsize=256)
+def _chunk_rows(model: Layer, shape: tuple[int, ...], on_cpu: bool) -> int:
+    load = workload(model, shape)
+    # Each chunk reads every weight, so large weights want large chunks.
+    budget = max(CPU_CHUNK_BYTES if on_cpu else ACCELERATOR_CHUNK_BYTES, 8 * load.parameter_bytes)
+    return max(1, budget // max(1, load.row_bytes))
 
 
 def _collected(results: Any, count: int, y: Any) -> tuple[np.ndarray, Any, Any]:
@@ -148,20 +154,8 @@ def _filled(x: np.ndarray, size: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any, count: Array) -> Any:
-    def compute(variant: Layer, is_cpu: bool) -> Array:
-        size = rows_per_tile(model, x.shape, is_cpu)
-        if size == len(x):
-            return variant.forward(params, x)[0]
-
-        def tile(i: Array, outputs: Array) -> Array:
-            y = variant.forward(params, lax.dynamic_slice_in_dim(x, i * size, size))[0]
-            return lax.dynamic_update_slice_in_dim(outputs, y.astype(x.dtype), i * size, 0)
-
-        outputs = jnp.zeros((len(x), *output_shape(model, params, x.shape[1:])), x.dtype)
-        return lax.fori_loop(0, -(-count // size), tile, outputs)
-
-    outputs = on_platform(model, compute)
+def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any) -> Any:
+    outputs = accelerated(model).forward(params, x)[0]
     if loss is None:
         return outputs, None
     outputs = outputs.astype(jnp.float32) if outputs.dtype.itemsize < 4 else outputs

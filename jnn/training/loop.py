@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from jnn import trees
 from jnn.gradients.objective import Objective
 from jnn.layers.base import Layer, Shape, Training
-from jnn.layers.cpu.kernels import kernel
 from jnn.training.optimizers import Optimizer
 from jnn.training.sharding import over_devices
 from jnn.trees import Params
@@ -123,18 +122,7 @@ def _is_narrow(leaf: Array) -> bool:
 
 
 def _take(array: Array, rows: Array) -> Array:
-    flat = array.reshape(len(array), -1)
-
-    def gather() -> Array:
-        return flat.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-    # Fused with a reshape to images, the copy would go one value at a time.
-    taken = (
-        lax.platform_dependent(cpu=lambda: kernel(gather), default=gather)
-        if array.ndim > 2
-        else gather()
-    )
-    return taken.reshape(len(rows), *array.shape[1:])
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _loss_of(gradient: Callable[[Params], Any]) -> Callable[[Params], Array]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jnn.files import write_csv
 from jnn.gradients.objective import up_to_loss
 from jnn.layers.base import Layer
 from jnn.losses import Loss, binary_cross_entropy, cross_entropy
-from jnn.storage.files import write_csv
 from jnn.text import table
 from jnn.training.evaluation import predict, probabilities
 from jnn.training.fit import Run

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jnn.layers.cpu import conv, products
 
 import jnn
 from jnn.layers.base import tuned
-from jnn.layers.cpu import conv, products
 from tests.helpers import assert_close, normal, random_params
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jnn
+from jnn.files import write_csv
 from jnn.storage import tensors
-from jnn.storage.files import write_csv
 from tests.helpers import (
     CNN,
     EVERYTHING,

@@ -1,4 +1,4 @@
-"""Write a file whole, or not at all."""
+"""Write a file whole, or not at all; and find the folder for compiled code."""
 
 import csv
 import io
@@ -25,6 +25,20 @@ def write_atomically(path: str | Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def cache_folder(name: str) -> Path | None:
+    """A folder for compiled code, or None if there is none that only this user can write to."""
+    root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "jnn")
+    try:
+        for folder in root, root / name:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            found = folder.stat()
+            if os.name == "posix" and (found.st_uid != os.geteuid() or found.st_mode & 0o022):
+                return None
+    except OSError:
+        return None
+    return folder
 
 
 def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,0 +1,29 @@
+"""Kernels for the CPU. Each has the name and the arguments of a function in `backends.plain`.
+
+A kernel writes a `plan`: calls of a few `routines`, which Numba compiles, on tables of offsets.
+XLA hands the plan to the `runtime`, which shares it out between XLA's threads.
+
+A kernel returns its plain function's arrays in order, in any shape, or raises `Declined`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jnn.backends.cpu import conv, dense, passes
+from jnn.backends.cpu.library import Declined
+
+__all__ = ["KERNELS", "Declined"]
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "conv": conv.conv,
+    "conv_dx": conv.conv_dx,
+    "conv_dparams": conv.conv_dparams,
+    "conv_image_dparams": conv.conv_image_dparams,
+    "matmul": dense.matmul,
+    "tail_forward": passes.tail_forward,
+    "tail_backward": passes.tail_backward,
+    "moments": passes.moments,
+    "normalise": passes.normalise,
+    "norm_sums": passes.norm_sums,
+    "norm_dx": passes.norm_dx,
+}

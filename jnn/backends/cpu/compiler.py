@@ -1,0 +1,57 @@
+"""Turn a Python function into object code. Importing this is what imports Numba."""
+
+from typing import Any
+
+import numba
+from llvmlite import binding
+from numba import types
+
+from jnn.backends.cpu import routines, runtime
+from jnn.backends.cpu.vectors import Operand
+
+
+def object_code(name: str, kinds: list[Any], symbol: str, target: Any) -> bytes:
+    """Compile a routine or a function of the runtime, as a C function that takes one pointer.
+
+    A routine finds its arguments behind that pointer. Each of ``kinds`` is None for a number, the
+    arguments of an `Operand` as a tuple, or the value of a constant.
+    """
+    function = getattr(routines, name, None) or getattr(runtime, name)
+    signature = tuple(
+        types.int64
+        if kind is None
+        else Operand(*kind)
+        if isinstance(kind, tuple)
+        else types.Omitted(kind)
+        for kind in kinds
+    )
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled = numba.njit(signature, error_model="numpy", **options)(function)
+    module = binding.parse_assembly(compiled.inspect_llvm(signature))
+    inner = module.get_function(compiled.overloads[signature].fndesc.mangled_name)
+
+    # Numba's own first two arguments are for the result and for an exception. None is raised.
+    count, lines = len(list(inner.arguments)) - 2, []
+    for i in range(count):
+        if hasattr(routines, name):
+            lines += [
+                f"%at{i} = getelementptr i64, ptr %given, i64 {i}",
+                f"%word{i} = load i64, ptr %at{i}",
+            ]
+        else:
+            lines += [f"%word{i} = ptrtoint ptr %given to i64"]
+    words = "".join(f", i64 %word{i}" for i in range(count))
+    entry = binding.parse_assembly(f"""
+        declare i32 @"{inner.name}"(ptr, ptr{", i64" * count})
+        define i64 @{symbol}(ptr %given) {{
+            %result = alloca i64
+            %exception = alloca ptr
+            {" ".join(lines)}
+            call i32 @"{inner.name}"(ptr %result, ptr %exception{words})
+            ret i64 0
+        }}""")
+    entry.triple, entry.data_layout = module.triple, module.data_layout
+    name = inner.name
+    module.link_in(entry)
+    module.get_function(name).linkage = "internal"  # another process may have used the same name
+    return target.emit_object(module)

@@ -1,0 +1,111 @@
+"""The convolution's kernels. Each takes a block of images from start to end while it is in cache."""
+
+import math
+from typing import Any
+
+from jax import Array
+
+from jnn.backends.cpu import steps
+from jnn.backends.cpu.direct import Direct
+from jnn.backends.cpu.plan import Plan
+from jnn.backends.cpu.winograd import POINTS, Winograd
+from jnn.backends.plain import ConvSettings
+from jnn.layers.window import Window
+
+
+def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:
+    plan, method, z_shape = _begin(x, weight, settings)
+    tail = settings.tail
+    images, skips, biases = (
+        plan.input(x, -1, *x.shape[-3:]),
+        plan.input(skip, *z_shape),
+        plan.input(bias),
+    )
+    weights = method.weights(plan.input(weight, -1, *weight.shape[-2:]))
+    y, passed = steps.tail_outputs(plan, tail, z_shape)
+    for block in plan.stage(method.images, method.block, method.work):
+        own = block.of(y)
+        if type(method) is Direct and tail.pool is None and skip is None:
+            method.forward(block, block.of(images), weights, biases, own, tail.relu)
+            continue
+        whole, z = steps.canvas(block, (block.size, *z_shape[1:]), method.extent)
+        method.forward(block, block.of(images), weights, biases, whole, False)
+        steps.finish(block, tail, z, block.of(skips), own, block.of(passed))
+    return plan.run()
+
+
+def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
+    plan, method, z_shape = _begin(x, weight, settings)
+    weights = method.transposed_weights(plan.input(weight, -1, *weight.shape[-2:]))
+    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    dx = plan.output((method.images, *x.shape[-3:]))
+    for block in plan.stage(method.images, method.block, method.work):
+        dz = steps.gradient(
+            block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
+        )
+        method.dx(block, dz, weights, block.of(dx))
+    return plan.run()
+
+
+def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
+    """Each part adds up its own images, and the parts are then added in order."""
+    plan, method, z_shape = _begin(x, weight, settings)
+    images, (channels, features) = plan.input(x, -1, *x.shape[-3:]), weight.shape[-2:]
+    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    dweight, dbias = (
+        plan.output(weight.shape).reshape(-1, channels, features),
+        plan.output((1, features)),
+    )
+
+    stage = plan.stage(method.images, method.block, method.work)
+    sums, all_sums = stage.sums(method.sums_shape)
+    columns, all_columns = stage.sums((method.extent[1], plan.whole(features)))
+    for block in stage:
+        dz = steps.gradient(
+            block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
+        )
+        method.add_dweight(block, block.of(images), dz, sums)
+        if settings.bias:
+            block.run("total", dz("ttcc"), columns("cc"), columns("cc"))
+
+    for block in plan.stage(channels, 16, 8 * math.prod(all_sums.shape) / plan.lanes):
+        parts = block.of(all_sums, 2)
+        if stage.parts > 1:
+            block.run("total", parts("trcc"), None, parts[0]("rcc"))
+        method.dweight(block, parts[0], block.of(dweight, 1))
+    for block in plan.stage(1, 1, 0):
+        block.run("total", all_columns[..., :features]("ttc"), None, dbias())
+    return plan.run()
+
+
+def conv_image_dparams(
+    x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings
+) -> Any:
+    plan, method, z_shape = _begin(x[(0,) * (x.ndim - 3)], weight, settings)
+    images, (channels, features) = plan.input(x, -1, *x.shape[-3:]), weight.shape[-2:]
+    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    count = images.shape[0]
+    dweight = plan.output((count, *weight.shape)).reshape(count, -1, channels, features)
+    dbias = plan.output((count, features))
+    for block in plan.stage(count, 1, count * method.work):
+        dz = steps.gradient(
+            block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
+        )
+        sums = block.scratch(method.sums_shape)[0]
+        method.add_dweight(block, block.of(images), dz, sums, add=False)
+        method.dweight(block, sums, block.of(dweight)[0])
+        block.run("total", dz[..., :features]("tttc"), None, block.of(dbias)())
+    return plan.run()
+
+
+def _begin(x: Array, weight: Array, settings: ConvSettings) -> tuple[Plan, Direct, tuple[int, ...]]:
+    """Return a new plan, the method with the least work, and the shape of z."""
+    plan, (height, width, channels, features) = Plan(x.dtype), weight.shape
+    window = Window.over(x.shape, (height, width), settings.stride, settings.padding)
+    problem = plan, window, math.prod(x.shape[:-3]), channels, features
+    methods = [Direct(*problem)]
+    if height == width > 1 and window.stride == (1, 1) and not settings.exact_ties:
+        methods += [Winograd(*problem, side) for side in range(height + 1, len(POINTS) + 2)]
+    # The usual tile is preferred, since each other one is more to compile.
+    method = min(methods, key=lambda m: m.work * (1.1 if getattr(m, "side", 6) != 6 else 1))
+    return plan, method, (method.images, *window.out, features)

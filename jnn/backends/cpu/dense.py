@@ -1,0 +1,57 @@
+"""The matrix product as a kernel."""
+
+import math
+from typing import Any
+
+from jax import Array
+
+from jnn.backends.cpu.direct import transposed, widened
+from jnn.backends.cpu.library import Declined
+from jnn.backends.cpu.plan import Plan
+from jnn.backends.cpu.steps import padded, product
+from jnn.backends.plain import MatmulSettings
+
+FEWEST_PRODUCTS = 100_000
+"""XLA does fewer as fast, and can fuse them with their neighbours."""
+FEWEST_ROWS = 4
+"""With fewer, in the result or in the sum, the time goes to reading and writing the weight."""
+BLOCK_ROWS, BLOCK_TERMS = 144, 512
+
+
+def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
+    plan = Plan(a.dtype)
+    left, right, biases = plan.input(a), plan.input(b), plan.input(bias)
+    left = left.transpose(1, 0) if settings.transpose_a else left
+    (rows, terms), columns = left.shape, b.shape[not settings.transpose_b]
+    if rows * terms * columns < FEWEST_PRODUCTS or min(rows, terms) < FEWEST_ROWS:
+        raise Declined
+    out = plan.output((rows, columns))
+    start = biases and biases.broadcast(out.shape)
+    work = rows * (terms + 4) * plan.whole(columns) / plan.lanes
+    panel = max(plan.machine.tiles) * plan.lanes
+
+    if columns >= 2 * panel and rows <= columns:
+        # Few rows: each thread takes columns, and turns its panel of b while that is in cache.
+        for block in plan.stage(columns, panel, work, exactly=True):
+            if settings.transpose_b:
+                own = block.scratch((terms, plan.whole(block.size)))[0]
+                block.run("transpose", block.of(right)(), own())
+            else:
+                own = padded(block, block.of(right, 1))
+            first = start and block.of(start, 1)()
+            product(block, left("rt"), own("tc"), block.of(out, 1)(), first, settings.relu)
+    elif terms > 8 * max(rows, BLOCK_TERMS) and settings.transpose_a and not settings.transpose_b:
+        # A long sum, as over the pixels of a batch: each thread takes terms.
+        stage = plan.stage(terms, BLOCK_TERMS, work)
+        sums, all_sums = stage.sums(out.shape)
+        for block in stage:
+            own = padded(block, block.of(right))
+            product(block, block.of(left, 1)("rt"), own("tc"), sums(), sums())
+        for block in plan.stage(rows, BLOCK_ROWS, math.prod(all_sums.shape) / plan.lanes):
+            block.run("total", block.of(all_sums, 1)("trc"), None, block.of(out)())
+    else:
+        right = transposed(plan, right[None])[0] if settings.transpose_b else widened(plan, right)
+        for block in plan.stage(rows, BLOCK_ROWS, work):
+            first = start and block.of(start)()
+            product(block, block.of(left)("rt"), right("tc"), block.of(out)(), first, settings.relu)
+    return plan.run()

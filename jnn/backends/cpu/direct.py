@@ -1,0 +1,105 @@
+"""A convolution as one product over the windows, which are never copied.
+
+The forward and both gradients differ only in which axes are rows, terms and columns. (Dukhan, The
+Indirect Convolution Algorithm, 2019.)
+"""
+
+import math
+from dataclasses import dataclass
+
+from jnn.backends.cpu.plan import Block, Plan, View
+from jnn.backends.cpu.steps import block_of, cropped, padded, product
+from jnn.layers.window import Window
+
+BLOCK_PIXELS = 256
+"""Small images go through several at a time, so that each weight serves about so many outputs."""
+
+
+@dataclass(frozen=True)
+class Direct:
+    plan: Plan
+    window: Window
+    images: int
+    channels: int
+    features: int
+
+    @property
+    def work(self) -> float:
+        """Vector operations in one of the three products."""
+        pixels, taps = math.prod(self.window.out), math.prod(self.window.size)
+        return (
+            self.images * pixels * (taps * self.channels + 4) * -(-self.features // self.plan.lanes)
+        )
+
+    @property
+    def block(self) -> int:
+        return -(-BLOCK_PIXELS // math.prod(self.window.out))
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The size of the z that is written, and of the dz that is read."""
+        return self.window.out
+
+    @property
+    def sums_shape(self) -> tuple[int, ...]:
+        """Of what `add_dweight` adds to: (taps, C, F padded)."""
+        return math.prod(self.window.size), self.channels, self.plan.whole(self.features)
+
+    def weights(self, weight: View) -> View:
+        """Prepare a weight (taps, C, F) for `forward`."""
+        return widened(self.plan, weight.reshape(-1, self.features))
+
+    def forward(
+        self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
+    ) -> None:
+        z = z[..., : self.features]
+        start = bias and bias.broadcast(z.shape)()
+        product(block, self._windows(block, x)("rrrttt"), weights("tc"), z(), start, relu)
+
+    def add_dweight(self, block: Block, x: View, dz: View, sums: View, add: bool = True) -> None:
+        product(
+            block, self._windows(block, x)("tttrrr"), dz("tttc"), sums(), sums() if add else None
+        )
+
+    def dweight(self, block: Block, sums: View, dweight: View) -> None:
+        """Turn some channels' sums into their dW."""
+        block.copy(sums[..., : self.features], dweight)
+
+    def transposed_weights(self, weight: View) -> View:
+        """Prepare a weight (taps, C, F) for `dx`."""
+        return transposed(self.plan, weight.reshape(self.window.size[0], -1, self.features))
+
+    def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
+        """Each output adds to its window, whose rows are each a run of pixels side by side."""
+        window = self.window
+        with cropped(block, dx, (*window.reach, 0), window.before) as whole:
+            block.fill(whole)
+            # Down each column, so that one row of the product does not wait for the last one's sum.
+            out = whole.windows(window.size, window.stride, window.out).transpose(0, 2, 1, 3, 4, 5)
+            dz = dz[..., : self.features].transpose(0, 2, 1, 3)
+            product(block, dz("rrrt"), weights("stc"), out("rrrscc"), out("rrrscc"))
+
+    def _windows(self, block: Block, x: View) -> View:
+        window = self.window
+        x = padded(block, x, (*window.reach, 0), window.before)
+        return x.windows(window.size, window.stride, window.out)
+
+
+def widened(plan: Plan, matrix: View) -> View:
+    """A matrix with its rows padded to whole vectors, made in a stage of its own if need be."""
+    rows, width = matrix.shape
+    if width % plan.lanes == 0:
+        return matrix
+    wide = plan.scratch((rows, plan.whole(width)))[0]
+    for block in plan.stage(rows, block_of(plan, (width,)), 4 * rows * width / plan.lanes):
+        block.run("copy", block.of(matrix)(), block.of(wide)(), 0)
+    return wide
+
+
+def transposed(plan: Plan, matrices: View) -> View:
+    """From (S, R, C) to (S, C, R padded to whole vectors), in a stage of its own."""
+    count, rows, width = matrices.shape
+    turned = plan.scratch((count, width, plan.whole(rows)))[0]
+    for block in plan.stage(count, 1, 12 * count * rows * width / plan.lanes):
+        block.run("transpose", block.of(matrices)("src"), block.of(turned)("src"))
+    return turned

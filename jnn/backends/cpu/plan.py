@@ -1,0 +1,299 @@
+"""Write down what a kernel does, as calls of routines on views of its buffers.
+
+A plan is made while JAX traces. Its stages run one after another. A stage cuts an axis, usually
+the batch, into blocks that fit in cache, and gives each thread an equal run of blocks: its part.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jnn.backends.cpu import library, machine
+from jnn.backends.cpu import structures as s
+from jnn.backends.cpu.library import Declined
+
+Shape = tuple[int, ...]
+
+PART_WORK = 100_000
+"""The fewest vector operations that are worth waking a thread for."""
+LINE = 64
+"""Bytes in a cache line. Scratch arrays start on one."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided view of one of XLA's buffers.
+
+    ``cells`` has a byte for each value, and is never read or written. It is there so that NumPy
+    works out the strides, and refuses any view that leaves the array.
+    """
+
+    buffer: int
+    dtype: np.dtype
+    cells: np.ndarray
+    origin: int  # the address that the buffer's first value would have among the cells
+    per_block: int = 0  # how many values the view moves on with each block
+    per_part: int = 0
+
+    @property
+    def shape(self) -> Shape:
+        return self.cells.shape
+
+    def __getitem__(self, index: Any) -> "View":
+        return replace(self, cells=self.cells[index])
+
+    def reshape(self, *shape: int) -> "View":
+        return replace(self, cells=self.cells.reshape(shape, copy=False))
+
+    def transpose(self, *axes: int) -> "View":
+        return replace(self, cells=self.cells.transpose(axes))
+
+    def broadcast(self, shape: Shape) -> "View":
+        return replace(self, cells=np.broadcast_to(self.cells, shape))
+
+    def windows(self, size: Sequence[int], stride: Sequence[int], out: Sequence[int]) -> "View":
+        """From images (N, *pixels, C) to the windows on them, (N, *out, *size, C)."""
+        cells = sliding_window_view(self.cells, tuple(size), tuple(range(1, len(size) + 1)))
+        places = (slice(0, m * step, step) for m, step in zip(out, stride, strict=True))
+        return replace(self, cells=np.moveaxis(cells[:, *places], len(size) + 1, -1))
+
+    def __call__(self, roles: str = "") -> "Operand":
+        """Say what each axis is to a routine, by a letter for each.
+
+        Axes ``r`` count rows, and ``t`` terms. Axes ``c`` are the columns, which must lie side by
+        side. The routine is called once for each place on an axis ``s``. By default the last axis
+        is the columns and the others are rows.
+        """
+        roles = roles or "r" * (len(self.shape) - 1) + "c"
+        axes = list(zip(roles, self.shape, self.cells.strides, strict=True))
+
+        def offsets(role: str) -> np.ndarray:
+            table = np.zeros(1, np.int64)
+            for size, stride in (axis[1:] for axis in axes if axis[0] == role):
+                table = np.add.outer(table, np.arange(size) * stride).ravel()
+            return table
+
+        columns = offsets("c")
+        assert (columns == np.arange(len(columns))).all(), "the columns are not side by side"
+        return Operand(self, offsets("s"), offsets("r"), offsets("t"), len(columns))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A view as tables of offsets."""
+
+    view: View
+    repeats: np.ndarray
+    rows: np.ndarray
+    terms: np.ndarray
+    width: int
+
+    def __getitem__(self, rows: slice) -> "Operand":
+        return replace(self, rows=self.rows[rows])
+
+
+class Plan:
+    def __init__(self, dtype: Any) -> None:
+        self.dtype, self.machine = np.dtype(dtype), machine.this_machine()
+        self.lanes = self.machine.lanes(self.dtype)
+        self.inputs: dict[int, Array] = {}
+        self.outputs: dict[int, jax.ShapeDtypeStruct] = {}
+        self.stages: list[Stage] = []
+        self.scratch_size = 0
+
+    # Buffer 0 is the plan itself. The others are numbered as they are made, and renumbered in
+    # XLA's order at the end.
+    SCRATCH = 1
+
+    def whole(self, width: int) -> int:
+        """Round up to whole vectors."""
+        return -(-width // self.lanes) * self.lanes
+
+    def input(self, array: Array | None, *shape: int) -> Any:
+        if array is None:
+            return None
+        self.inputs[number := self._next_buffer()] = array
+        return _view(number, array.dtype, array.shape).reshape(*shape or array.shape)
+
+    def output(self, shape: Shape, dtype: Any = None) -> View:
+        dtype = np.dtype(dtype or self.dtype)
+        self.outputs[number := self._next_buffer()] = jax.ShapeDtypeStruct(shape, dtype)
+        return _view(number, dtype, shape)
+
+    def scratch(self, shape: Shape, parts: int = 1) -> View:
+        """An array for each of ``parts``, on a leading axis. It starts with any values."""
+        # An odd number of lines from each to the next keeps them from competing for cache sets.
+        line, size = LINE // self.dtype.itemsize, math.prod(shape)
+        step = (-(-size // line) | 1) * line
+        view = _view(self.SCRATCH, self.dtype, (parts, step))[:, :size].reshape(parts, *shape)
+        self.scratch_size += parts * step
+        return replace(view, origin=view.origin - self.scratch_size + parts * step)
+
+    def stage(self, count: int, block: int, work: float, exactly: bool = False) -> "Stage":
+        """Go through ``count`` items, in ``work`` vector operations and in blocks of ``block``.
+
+        Unless that is asked for ``exactly``, a size near it is taken that evens out the parts.
+        """
+        parts = int(max(1, min(self.machine.cores, count, work // PART_WORK)))
+
+        def slowest_part(size: int) -> tuple[int, int]:
+            blocks = -(-count // size)
+            return min(-(-blocks // parts) * size, count), abs(size - block)
+
+        if not exactly:
+            block = max(1, min(block, -(-count // parts)))
+            block = min(range(-(-2 * block // 3), block + block // 3 + 1), key=slowest_part)
+        self.stages.append(Stage(self, count, min(block, count), min(parts, -(-count // block))))
+        return self.stages[-1]
+
+    def run(self) -> list[Array]:
+        """Put the call into the program that is being traced, and return its outputs."""
+        self.outputs[self.SCRATCH] = jax.ShapeDtypeStruct((self.scratch_size or 1,), self.dtype)
+        call = jax.ffi.ffi_call(library.TARGET, list(self.outputs.values()))
+        return list(call(self._encoded(), *self.inputs.values())[:-1])
+
+    def _next_buffer(self) -> int:
+        return self.SCRATCH + 1 + len(self.inputs) + len(self.outputs)
+
+    def _encoded(self) -> np.ndarray:
+        """The plan in the layout of `structures`."""
+        buffers = [0, *self.inputs, *self.outputs]
+        count = sum(stage.parts for stage in self.stages)
+        content = bytearray(s.PLAN.itemsize + count * s.TASK.itemsize)
+        places: dict[bytes, int] = {}
+
+        def put(rows: Any, layout: Any) -> int:
+            data = np.array(rows, layout).tobytes()
+            if data not in places:
+                places[data] = len(content)
+                content.extend(data + bytes(-len(data) % 8))
+            return places[data]
+
+        def argument(given: Operand | int | None) -> tuple[int, ...]:
+            if not isinstance(given, Operand):
+                return (0 if given is None else s.NUMBER, given or 0, *[0] * 8)
+            if max(given.rows.max(), given.terms.max(), given.width) >= 2**31:
+                raise Declined
+            view, tables = given.view, (given.rows, given.terms)
+            start, per_repeat = view.cells.ctypes.data - view.origin, given.repeats[:2][-1]
+            steps = start, view.per_part, view.per_block, per_repeat
+            return (
+                buffers.index(view.buffer),
+                *(step * view.dtype.itemsize for step in steps),
+                *(put(table, np.int32) for table in tables),
+                *map(len, tables),
+                given.width,
+            )
+
+        tasks: list[tuple[int, ...]] = []
+        for stage in self.stages:
+            calls = [
+                (*fields, put([argument(each) for each in given], s.ARGUMENT), len(given))
+                for *fields, given in stage.calls
+            ]
+            edges = [part * stage.blocks // stage.parts for part in range(stage.parts + 1)]
+            after, where = len(tasks), (put(calls, s.CALL), len(calls))
+            tasks += [(after, part, *edges[part : part + 2], *where) for part in range(stage.parts)]
+        head = np.array([(count, max(stage.parts for stage in self.stages))], s.PLAN).tobytes()
+        head += np.array(tasks, s.TASK).tobytes()
+        return np.frombuffer(head + content[len(head) :], np.int32)
+
+
+@dataclass
+class Stage:
+    plan: Plan
+    count: int
+    size: int  # of a block
+    parts: int
+    calls: list[tuple[Any, ...]] = field(default_factory=list)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.count // self.size)
+
+    def __iter__(self) -> Iterator["Block"]:
+        """Yield one `Block` that stands for all the whole ones, and one for a shorter last."""
+        whole, rest = divmod(self.count, self.size)
+        yield Block(self, self.size, 0, whole)
+        if rest:
+            yield Block(self, rest, whole, whole + 1)
+
+    def sums(self, shape: Shape) -> tuple[View, View]:
+        """Zeros for each part to add to. Returns the part's own, and all on a leading axis."""
+        every = self.plan.scratch(shape, self.parts)
+        own = replace(every[0], per_part=every.cells.strides[0] * (self.parts > 1))
+        Block(self, self.size, 0, self.blocks).fill(own, once=True)
+        return own, every
+
+
+@dataclass(frozen=True)
+class Block:
+    stage: Stage
+    size: int
+    first: int
+    last: int
+
+    @property
+    def plan(self) -> Plan:
+        return self.stage.plan
+
+    def of(self, view: View | None, axis: int = 0) -> Any:
+        """This block's share of a view that spans the stage's items on ``axis``."""
+        if view is None:
+            return None
+        assert view.shape[axis] == self.stage.count and not view.per_block
+        share = view[(slice(None),) * axis + (slice(self.size),)]
+        return replace(share, per_block=self.stage.size * view.cells.strides[axis])
+
+    def scratch(self, shape: Shape, planes: int = 1) -> View:
+        """``planes`` arrays on a leading axis, which no other thread uses."""
+        every = self.plan.scratch(shape, self.stage.parts * planes)
+        return replace(
+            every[:planes], per_part=planes * every.cells.strides[0] * (self.stage.parts > 1)
+        )
+
+    def run(
+        self, name: str, *given: Operand | int | None, once: bool = False, **constants: Any
+    ) -> None:
+        """Call a function of `routines`. None is an operand that is left out."""
+        plan = self.plan
+
+        def kind(each: Operand | int | None) -> Any:
+            if isinstance(each, int):
+                return None
+            dtype = plan.dtype if each is None else each.view.dtype
+            return dtype.name, plan.lanes, plan.machine.vector_bytes == 64
+
+        number = library.routine(name, [*map(kind, given), *constants.values()])
+        repeats = max(len(each.repeats) for each in given if isinstance(each, Operand))
+        self.stage.calls.append((number, self.first, self.last, once, repeats, given))
+
+    def each(
+        self, name: str, views: Sequence[View | None], *numbers: int, once: bool = False
+    ) -> None:
+        """Call a routine that goes value by value, with rows as long as the views allow."""
+        given = [view for view in views if view is not None]
+        rank = len(given[0].shape)
+        rows = next(
+            n for n in range(rank) if all(v.cells[(0,) * n].flags.contiguous for v in given)
+        )
+        roles = "r" * rows + "c" * (rank - rows)
+        self.run(name, *(view and view(roles) for view in views), *numbers, once=once)
+
+    def copy(self, source: View, target: View) -> None:
+        self.each("copy", [source, target], 0)
+
+    def fill(self, target: View, lowest: bool = False, once: bool = False) -> None:
+        """With zeros, or with minus infinity."""
+        self.each("copy", [None, target], lowest, once=once)
+
+
+def _view(buffer: int, dtype: Any, shape: Shape) -> View:
+    cells = np.empty(shape, np.uint8)
+    return View(buffer, np.dtype(dtype), cells, cells.ctypes.data)

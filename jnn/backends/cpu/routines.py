@@ -1,0 +1,194 @@
+"""The loops that kernels are made of. Numba compiles each one when a plan first calls it.
+
+Arguments in order: operands (see `vectors`), whole numbers, and constants that are compiled in.
+An operand that is left out has no rows. r counts rows, t terms and c columns.
+"""
+
+import math
+from typing import Any
+
+from jnn.backends.cpu.tiles import product_tile, transform_tile, transpose_tile
+from jnn.backends.cpu.vectors import where
+
+Operand = Any
+
+PANEL_BYTES = 24 << 10
+"""How much of B the product uses at a time. It stays in the first-level cache."""
+
+
+def product(
+    a: Operand,
+    b: Operand,
+    start: Operand,
+    out: Operand,
+    relu: int,
+    tiles: str,
+    widest: int,
+    vector_bytes: int,
+) -> None:
+    """out[r, c] = start[r, c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
+
+    Rows are finished one after another, so with ``start`` = ``out`` overlapping rows add up.
+    """
+    column = 0
+    while column < out.width:
+        left = (out.width - column + out.lanes - 1) // out.lanes
+        panels = (left + widest - 1) // widest
+        vectors = (left + panels - 1) // panels
+        passes = a.terms * vectors * vector_bytes // PANEL_BYTES + 1
+        for step in range(passes):
+            first, last = a.terms * step // passes, a.terms * (step + 1) // passes
+            so_far, rectify = out if step else start, relu != 0 and last == a.terms
+            row = 0
+            while row < out.rows:
+                row += product_tile(
+                    a, b, so_far, out, row, column, vectors, first, last, rectify, tiles
+                )
+        column += vectors * out.lanes
+
+
+def transform(x: Operand, y: Operand, matrix: str, add: bool) -> None:
+    """Y = M X Mᵀ for each row, whose terms are a square. Both are whole vectors wide."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            transform_tile(x, y, r, c, matrix, add)
+
+
+def transpose(x: Operand, y: Operand) -> None:
+    """y[c, r] = x[r, c], where y is padded to whole vectors."""
+    for r in range(0, x.rows, x.lanes):
+        for c in range(0, x.width, x.lanes):
+            transpose_tile(x, y, r, c)
+
+
+def copy(x: Operand, y: Operand, lowest: int) -> None:
+    """y = x. Without x, y is zero or else, if ``lowest``, minus infinity."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            if x.rows:
+                y[r, c] = x[r, c]
+            else:
+                y[r, c] = -math.inf if lowest else 0.0
+
+
+def total(x: Operand, start: Operand, y: Operand) -> None:
+    """y[r, c] = start[r, c] + Σ_t x[r, t, c]."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            value = x[r, 0, c]
+            for t in range(1, x.terms):
+                value += x[r, t, c]
+            y[r, c] = value + start[r, c] if start.rows else value
+
+
+def finish(z: Operand, skip: Operand, y: Operand, relu: int) -> None:
+    """y = z + skip, and then the ReLU if it is asked for."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            value = z[r, c] + skip[r, c] if skip.rows else z[r, c]
+            y[r, c] = where(value <= 0, 0, value) if relu else value
+
+
+def relu_backward(y: Operand, dy: Operand, dz: Operand) -> None:
+    for r in range(dy.rows):
+        for c in range(0, dy.width, dy.lanes):
+            dz[r, c] = where(y[r, c] <= 0, 0, dy[r, c])
+
+
+def max_pool(z: Operand, y: Operand, passed: Operand, relu: int, all_ties: int, size: int) -> None:
+    """y = the largest term, or NaN if there is one. Bit t of ``passed`` is set if term t won."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            best = z[r, 0, c]
+            for t in range(1, size):
+                value = z[r, t, c]
+                best = where((value > best) | (value != value), value, best)
+            winners = passed.zero
+            for t in range(size - 1, -1, -1):
+                value = z[r, t, c]
+                claimed = (winners & -all_ties) | 1 << t
+                winners = where((value == best) | (value != value), claimed, winners)
+            if relu:
+                winners, best = where(best <= 0, 0, winners), where(best <= 0, 0, best)
+            y[r, c], passed[r, c] = best, winners
+
+
+def avg_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int) -> None:
+    """y = the mean of the terms. Bit t of ``passed`` is set unless the ReLU stopped term t."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            value, bits = y.zero, passed.zero
+            for t in range(size):
+                term = z[r, t, c]
+                stopped = (term <= 0) & (relu != 0)
+                value, bits = value + where(stopped, 0, term), where(stopped, bits, bits | 1 << t)
+            y[r, c], passed[r, c] = value * (1 / size), bits
+
+
+def pool_backward(
+    passed: Operand, dy: Operand, dz: Operand, divisor: int, add: int, size: int
+) -> None:
+    """Term t of dz gets dy / divisor where bit t of ``passed`` is set."""
+    for r in range(dy.rows):
+        for c in range(0, dy.width, dy.lanes):
+            bits, share = passed[r, c], dy[r, c] * (1 / divisor)
+            for t in range(size):
+                value = where(bits & 1 << t, share, 0)
+                dz[r, t, c] = dz[r, t, c] + value if add else value
+
+
+def moments(x: Operand, mean: Operand, variance: Operand) -> None:
+    """Of each row's terms."""
+    for r in range(x.rows):
+        for c in range(0, x.width, x.lanes):
+            centre, squares = x.zero, x.zero
+            for t in range(x.terms):
+                centre += x[r, t, c]
+            centre = centre / x.terms
+            for t in range(x.terms):
+                distance = x[r, t, c] - centre
+                squares += distance * distance
+            mean[r, c], variance[r, c] = centre, squares / x.terms
+
+
+def normalise(
+    x: Operand, mean: Operand, gain: Operand, bias: Operand, skip: Operand, y: Operand, relu: int
+) -> None:
+    """y = (x - mean) gain + bias + skip, and then the ReLU if it is asked for."""
+    for r in range(y.rows):
+        for c in range(0, y.width, y.lanes):
+            centre, slope, shift = mean[r, c], gain[r, c], bias[r, c]
+            for t in range(y.terms):
+                value = (x[r, t, c] - centre) * slope + shift
+                if skip.rows:
+                    value += skip[r, t, c]
+                y[r, t, c] = where(value <= 0, 0, value) if relu else value
+
+
+def norm_sums(x: Operand, mean: Operand, dz: Operand, plain: Operand, weighted: Operand) -> None:
+    """plain += Σ_t dz, and weighted += Σ_t dz (x - mean)."""
+    for r in range(x.rows):
+        for c in range(0, x.width, x.lanes):
+            centre, first, second = mean[r, c], x.zero, x.zero
+            for t in range(x.terms):
+                first += dz[r, t, c]
+                second += dz[r, t, c] * (x[r, t, c] - centre)
+            plain[r, c] += first
+            weighted[r, c] += second
+
+
+def norm_dx(
+    x: Operand,
+    mean: Operand,
+    gain: Operand,
+    shift: Operand,
+    slope: Operand,
+    dz: Operand,
+    dx: Operand,
+) -> None:
+    """dx = gain (dz - shift - slope (x - mean))."""
+    for r in range(x.rows):
+        for c in range(0, x.width, x.lanes):
+            centre, scale, level, tilt = mean[r, c], gain[r, c], shift[r, c], slope[r, c]
+            for t in range(x.terms):
+                dx[r, t, c] = scale * (dz[r, t, c] - level - tilt * (x[r, t, c] - centre))

@@ -1,0 +1,65 @@
+"""The layout in memory of XLA's structures, and of a plan."""
+
+import numpy as np
+
+
+def structure(fields: str) -> np.dtype:
+    """A C structure. A field is 64 bits, unless its name is followed by a colon and its type."""
+    pairs = (field.partition(":") for field in fields.split())
+    return np.dtype([(name, kind or "i8") for name, _, kind in pairs], align=True)
+
+
+# The parts of XLA's foreign function interface that are used, as far as they are used. A test
+# holds them to the c_api.h that jaxlib ships. Fields of nested structures are joined by "__".
+XLA_VERSION = 0, 3
+METADATA_EXTENSION = 1
+_HEAD = "struct_size extension_start"
+XLA = {
+    "CallFrame": structure(
+        f"{_HEAD} api ctx stage:i4 "
+        "args__struct_size args__extension_start args__size args__types args__args "
+        "rets__struct_size rets__extension_start rets__size rets__types rets__rets"
+    ),
+    "Buffer": structure(f"{_HEAD} dtype:i4 data"),
+    "Metadata_Extension": structure(
+        "extension_base__struct_size extension_base__type:i4 extension_base__next metadata"
+    ),
+    "Metadata": structure(
+        "struct_size api_version__struct_size api_version__extension_start "
+        "api_version__major_version:i4 api_version__minor_version:i4 traits:i4"
+    ),
+    "ThreadPool_Schedule_Args": structure(f"{_HEAD} ctx task data"),
+    "Error_Destroy_Args": structure(f"{_HEAD} error"),
+    "Api": np.dtype(
+        {
+            "names": ["XLA_FFI_Error_Destroy", "XLA_FFI_ThreadPool_Schedule"],
+            "formats": ["i8", "i8"],
+            "offsets": [64, 136],
+        }
+    ),
+}
+
+# A plan is one constant array: a PLAN, its TASKs, and the CALLs, ARGUMENTs and tables that they
+# point to. Those pointers are in bytes from the plan's start.
+PLAN = structure("tasks threads")
+TASK = structure("after part first_block last_block calls count")
+"""One thread's share of a stage. It starts once ``after`` tasks have finished."""
+CALL = structure("routine first_block last_block once repeats arguments count")
+"""A routine to run on each of some blocks or, if ``once``, on the first of them in each task."""
+ARGUMENT = structure(
+    "buffer offset per_part per_block per_repeat row_offsets term_offsets rows terms width"
+)
+"""An operand in one of XLA's buffers. With the buffer NUMBER it is the number in ``offset``."""
+NUMBER = -1
+
+OPERAND = ("data", "row_offsets", "term_offsets", "rows", "terms", "width")
+"""The words as which a routine gets an operand."""
+MOST_WORDS = 64
+
+JOB = structure("plan tasks next_task finished owners")
+"""What the threads of one call share. The buffers' addresses follow it."""
+
+SLOT = structure("routine address")
+SLOTS = 4096
+"""Routines are found by a checksum of their name and types, in a hash table of this size. A plan
+holds no addresses, so JAX's compilation cache may keep it for another process."""

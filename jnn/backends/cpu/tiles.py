@@ -1,0 +1,204 @@
+"""The three pieces of code that hold a whole tile in registers.
+
+Numba has no arrays of registers, so each is a Python function that writes its instructions out:
+a Python loop here is unrolled there.
+"""
+
+import functools
+import json
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from jnn.backends.cpu.vectors import FUSED, INT32, INT64, Memory, splat
+
+
+def _operands(builder: Any, signature: Any, values: Any, count: int) -> list[Memory]:
+    return [Memory(builder, signature.args[i], values[i]) for i in range(count)]
+
+
+@intrinsic(prefer_literal=True)
+def product_tile(
+    typing: Any,
+    a: Any,
+    b: Any,
+    start: Any,
+    out: Any,
+    row: Any,
+    column: Any,
+    vectors: Any,
+    first: Any,
+    last: Any,
+    relu: Any,
+    tiles: Any,
+) -> Any:
+    """Compute the tile of the product at (row, column), over the terms from first to last.
+
+    It is ``vectors`` wide, and the shortest of ``tiles`` that holds the rows that are left, or
+    else the tallest. Returns its height.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        operands = _operands(builder, signature, values, 4)
+        row, column, vectors, *rest = values[4:-1]
+        left, end = builder.sub(operands[0].rows, row), builder.append_basic_block()
+        with builder.goto_block(end):
+            chosen = builder.phi(INT64)
+        for width, heights in json.loads(tiles.literal_value).items():
+            for height in heights:
+                fits = builder.icmp_signed("==", vectors, INT64(int(width)))
+                if height != heights[-1]:
+                    fits = builder.and_(fits, builder.icmp_signed("<=", left, INT64(height)))
+                with builder.if_then(fits):
+                    _multiply(builder, height, int(width), *operands, row, column, *rest)
+                    chosen.add_incoming(INT64(height), builder.block)
+                    builder.branch(end)
+        builder.unreachable()
+        builder.position_at_end(end)
+        return chosen
+
+    return types.int64(a, b, start, out, *[types.int64] * 5, types.boolean, tiles), emit
+
+
+def _multiply(
+    builder: Any,
+    height: int,
+    width: int,
+    a: Memory,
+    b: Memory,
+    start: Memory,
+    out: Memory,
+    row: Any,
+    column: Any,
+    first: Any,
+    last: Any,
+    relu: Any,
+) -> None:
+    lanes, zero = out.lanes, out.kind.vector.llvm(None)
+    rows = [builder.add(row, INT64(i)) for i in range(height)]
+    exists = [builder.icmp_signed("<", r, a.rows) for r in rows]
+    # A row past the end repeats the tile's first, and is not written.
+    a_rows = [a.row(builder.select(real, r, row)) for real, r in zip(exists, rows, strict=True)]
+    b_panel = b.moved(b.data, column)
+
+    sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(width)] for _ in rows]
+    with cgutils.for_range(builder, last, start=first) as loop:
+        a_term, b_row = a.term(loop.index), b.moved(b_panel, b.term(loop.index))
+        b_vectors = [b.load(b.moved(b_row, v * lanes)) for v in range(width)]
+        for a_row, row_sums in zip(a_rows, sums, strict=True):
+            factor = splat(builder, builder.load(a.moved(a_row, a_term)), lanes)
+            for vector, total in zip(b_vectors, row_sums, strict=True):
+                term = builder.fmul(factor, vector, flags=FUSED)
+                builder.store(builder.fadd(builder.load(total), term, flags=FUSED), total)
+
+    places = [builder.add(column, INT64(v * lanes)) for v in range(width)]
+    counts = [None] * (width - 1) + [builder.sub(out.width, places[-1])]
+    floor = builder.select(relu, zero, zero.type([-np.inf] * lanes))
+    has_start = builder.icmp_signed(">", start.rows, INT64(0))
+    for real, r, row_sums in zip(exists, rows, sums, strict=True):
+        with builder.if_then(real, likely=True):
+            with builder.if_then(has_start):
+                address = start.row(r)
+                for total, place, count in zip(row_sums, places, counts, strict=True):
+                    before = start.load(start.moved(address, place), count)
+                    builder.store(builder.fadd(builder.load(total), before), total)
+            address = out.row(r)
+            for total, place, count in zip(row_sums, places, counts, strict=True):
+                value = builder.load(total)
+                value = builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
+                out.store(out.moved(address, place), value, count)
+
+
+@intrinsic(prefer_literal=True)
+def transform_tile(
+    typing: Any, x: Any, y: Any, row: Any, column: Any, matrix: Any, add: Any
+) -> Any:
+    """Y = M X Mᵀ, or Y += that, where the terms of a row of x are a square X of whole vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        x, y = _operands(builder, signature, values, 2)
+        source, target = (each.moved(each.row(values[2]), values[3]) for each in (x, y))
+        m = np.array(json.loads(matrix.literal_value), float)
+        size_out, size_in = m.shape
+        half = [
+            _times(
+                builder,
+                m,
+                [x.load(x.moved(source, x.term(i * size_in + j))) for j in range(size_in)],
+            )
+            for i in range(size_in)
+        ]
+        for j, vectors in enumerate(zip(*half, strict=True)):
+            for i, value in enumerate(_times(builder, m, list(vectors))):
+                address = y.moved(target, y.term(i * size_out + j))
+                y.store(
+                    address, builder.fadd(value, y.load(address)) if add.literal_value else value
+                )
+
+    return types.none(x, y, types.int64, types.int64, matrix, add), emit
+
+
+def _times(builder: Any, matrix: np.ndarray, vectors: list[Any]) -> list[Any]:
+    """A constant matrix times a column of vectors, skipping its zeros.
+
+    Winograd's points come in pairs ±p, so pairs of rows or of columns differ only in signs. Such
+    a pair is computed from its sum and its difference, in each of which half the entries vanish.
+    """
+
+    def split_pairs(rows: np.ndarray) -> list[int]:
+        pairs = [i for i in range(1, len(rows) - 2, 2) if (abs(rows[i]) == abs(rows[i + 1])).all()]
+        for i in pairs:
+            rows[i], rows[i + 1] = (rows[i] + rows[i + 1]) / 2, (rows[i] - rows[i + 1]) / 2
+        return pairs
+
+    def butterflies(values: list[Any], pairs: list[int]) -> list[Any]:
+        for i in pairs:
+            both = values[i : i + 2]
+            values[i : i + 2] = builder.fadd(*both, flags=FUSED), builder.fsub(*both, flags=FUSED)
+        return values
+
+    def dot(factors: np.ndarray) -> Any:
+        terms = [
+            builder.fmul(
+                vectors[i], vectors[i].type([factors[i]] * vectors[i].type.count), flags=FUSED
+            )
+            for i in sorted(np.flatnonzero(factors), key=lambda i: factors[i] != 1)
+        ]
+        return functools.reduce(functools.partial(builder.fadd, flags=FUSED), terms)
+
+    matrix = matrix.copy()
+    vectors = butterflies(vectors, split_pairs(matrix.T))
+    row_pairs = split_pairs(matrix)
+    return butterflies([dot(factors) for factors in matrix], row_pairs)
+
+
+@intrinsic
+def transpose_tile(typing: Any, x: Any, y: Any, row: Any, column: Any) -> Any:
+    """Turn the square of x at (row, column) into the square of y at (column, row)."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        (x, y), (row, column) = _operands(builder, signature, values, 2), values[2:]
+        lanes, half = x.lanes, x.lanes // 2
+
+        def existing(of: Memory, first: Any, i: int) -> Any:
+            """Row ``first + i``, or the last row if there are not so many."""
+            wanted, last = builder.add(first, INT64(i)), builder.sub(of.rows, INT64(1))
+            return of.row(builder.select(builder.icmp_signed("<", wanted, last), wanted, last))
+
+        count = builder.sub(x.width, column)
+        square = [x.load(x.moved(existing(x, row, i), column), count) for i in range(lanes)]
+        orders = np.arange(2 * lanes).reshape(2, 2, half).transpose(1, 2, 0).reshape(2, lanes)
+        for _ in range(lanes.bit_length() - 1):  # interleave the two halves, log₂(lanes) times
+            square = [
+                builder.shuffle_vector(top, bottom, ir.VectorType(INT32, lanes)(order))
+                for top, bottom in zip(square[:half], square[half:], strict=True)
+                for order in orders.tolist()
+            ]
+        for i in reversed(range(lanes)):  # so that the last row's own values are written last
+            y.store(y.moved(existing(y, column, i), row), square[i])
+
+    return types.none(x, y, types.int64, types.int64), emit

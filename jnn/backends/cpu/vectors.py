@@ -1,0 +1,242 @@
+"""Two types for Numba: a vector that fills one register, and an array that is read by vectors.
+
+``x[r, t, c]`` is the vector at ``x.data + row_offsets[r] + term_offsets[t] + c``, and ``x[r, c]``
+is the same with no term. Lanes past ``x.width`` read as zero and are never written.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    lower_getattr_generic,
+    models,
+    register_model,
+    type_callable,
+)
+
+from jnn.backends.cpu.structures import OPERAND
+
+INT32, INT64 = ir.IntType(32), ir.IntType(64)
+FLOATS = {"float32": ir.FloatType(), "float64": ir.DoubleType()}
+ELEMENTS = FLOATS | {"bool": ir.IntType(1), "bits": INT32}
+
+
+class Vector(types.Type):
+    def __init__(self, element: str, lanes: int) -> None:
+        super().__init__(f"{element}x{lanes}")
+        self.element, self.lanes = element, lanes
+        self.llvm = ir.VectorType(ELEMENTS[element], lanes)
+
+
+class Operand(types.Type):
+    """Unsigned integers of any size are read as 32 bits."""
+
+    def __init__(self, dtype: str, lanes: int, has_masks: bool) -> None:
+        super().__init__(f"{dtype}x{lanes}[{has_masks}]")
+        self.vector = Vector(dtype if dtype in FLOATS else "bits", lanes)
+        self.itemsize, self.has_masks = np.dtype(dtype).itemsize, has_masks
+        self.stored = ir.VectorType(FLOATS.get(dtype) or ir.IntType(8 * self.itemsize), lanes)
+
+
+register_model(Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
+register_model(Operand)(
+    lambda manager, kind: models.StructModel(manager, kind, [(n, types.int64) for n in OPERAND])
+)
+
+
+@infer_getattr
+class _Attributes(AttributeTemplate):
+    key = Operand
+
+    def generic_resolve(self, kind: Operand, name: str) -> Any:
+        return dict.fromkeys([*OPERAND, "lanes"], types.int64).get(name, kind.vector)
+
+
+@lower_getattr_generic(Operand)
+def _attribute(context: Any, builder: Any, kind: Operand, value: Any, name: str) -> Any:
+    if name in OPERAND:
+        return builder.extract_value(value, OPERAND.index(name))
+    return {"lanes": INT64(kind.vector.lanes), "zero": kind.vector.llvm(None)}[name]
+
+
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
+    first = builder.insert_element(empty, scalar, INT32(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
+
+
+class Memory:
+    """Writes the instructions that read and write one operand."""
+
+    def __init__(self, builder: Any, kind: Operand, value: Any) -> None:
+        self.builder, self.kind, self.lanes = builder, kind, kind.vector.lanes
+        data, self.row_offsets, self.term_offsets, self.rows, self.terms, self.width = (
+            builder.extract_value(value, i) for i in range(len(OPERAND))
+        )
+        self.data = builder.inttoptr(data, kind.stored.element.as_pointer())
+
+    def row(self, index: Any) -> Any:
+        """The address of a row."""
+        return self.moved(self.data, self._entry(self.row_offsets, index))
+
+    def term(self, index: Any) -> Any:
+        """The offset of a term within any row."""
+        return self._entry(self.term_offsets, index)
+
+    def moved(self, address: Any, offset: Any) -> Any:
+        return self.builder.gep(address, [INT64(offset) if isinstance(offset, int) else offset])
+
+    def load(self, address: Any, count: Any = None) -> Any:
+        """Read a whole vector, or its first ``count`` lanes."""
+        builder, stored = self.builder, self.kind.stored
+        address = builder.bitcast(address, stored.as_pointer())
+
+        def whole() -> Any:
+            return builder.load(address, align=self.kind.itemsize)
+
+        def masked(mask: Any) -> Any:
+            return self._masked("load", stored, address, INT32(1), mask, stored(None))
+
+        result = self._either(count, whole, masked)
+        value = result[0][0]
+        if len(result) > 1:
+            value = builder.phi(stored)
+            for each in result:
+                value.add_incoming(*each)
+        return builder.zext(value, self.kind.vector.llvm)
+
+    def store(self, address: Any, value: Any, count: Any = None) -> None:
+        """Write a whole vector, or its first ``count`` lanes."""
+        builder, stored = self.builder, self.kind.stored
+        address, value = builder.bitcast(address, stored.as_pointer()), builder.trunc(value, stored)
+        self._either(
+            count,
+            lambda: builder.store(value, address, align=self.kind.itemsize),
+            lambda mask: self._masked("store", ir.VoidType(), value, address, INT32(1), mask),
+        )
+
+    def _either(self, count: Any, whole: Callable[[], Any], masked: Callable[[Any], Any]) -> Any:
+        """Only AVX-512 masks lanes for free. Other processors first ask whether they must."""
+        builder = self.builder
+
+        def mask() -> Any:
+            numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
+            limit = splat(builder, builder.trunc(count, INT32), self.lanes)
+            return builder.icmp_signed("<", numbers, limit)
+
+        if count is None or self.kind.has_masks:
+            return [(whole() if count is None else masked(mask()), builder.block)]
+        with builder.if_else(builder.icmp_signed("<", count, INT64(self.lanes))) as (short, full):
+            with short:
+                first = masked(mask()), builder.block
+            with full:
+                second = whole(), builder.block
+        return [first, second]
+
+    def _masked(self, verb: str, result: Any, *arguments: Any) -> Any:
+        name = f"llvm.masked.{verb}.v{self.lanes}{self.kind.stored.element.intrinsic_name}.p0"
+        kind = ir.FunctionType(result, [each.type for each in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(function, arguments)
+
+    def _entry(self, table: Any, index: Any) -> Any:
+        entry = self.moved(self.builder.inttoptr(table, INT32.as_pointer()), index)
+        return self.builder.sext(self.builder.load(entry), INT64)
+
+
+def _indexed(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Memory, Any, Any]:
+    x = Memory(builder, signature.args[0], values[0])
+    row, *term, column = cgutils.unpack_tuple(builder, values[1])
+    address = x.moved(x.row(row), x.term(*term)) if term else x.row(row)
+    return x, x.moved(address, column), builder.sub(x.width, column)
+
+
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: Vector) -> Any:
+    if isinstance(kind, Vector):
+        return value
+    scalar = getattr(
+        types, {"bits": "uint32", "bool": "boolean"}.get(wanted.element, wanted.element)
+    )
+    return splat(builder, context.cast(builder, value, kind, scalar), wanted.lanes)
+
+
+def _vector_among(*kinds: Any) -> Any:
+    return next((kind for kind in kinds if isinstance(kind, Vector)), None)
+
+
+@type_callable(operator.getitem)
+def _type_read(context: Any) -> Any:
+    return lambda x, index: x.vector if isinstance(x, Operand) else None
+
+
+@lower_builtin(operator.getitem, Operand, types.BaseTuple)
+def _read(*call: Any) -> Any:
+    x, address, count = _indexed(*call)
+    return x.load(address, count)
+
+
+@type_callable(operator.setitem)
+def _type_write(context: Any) -> Any:
+    return lambda x, index, value: types.none if isinstance(x, Operand) else None
+
+
+@lower_builtin(operator.setitem, Operand, types.BaseTuple, types.Any)
+def _write(context: Any, builder: Any, signature: Any, values: Any) -> None:
+    x, address, count = _indexed(context, builder, signature, values)
+    x.store(
+        address, _as_vector(context, builder, values[2], signature.args[2], x.kind.vector), count
+    )
+
+
+def _define(operators: list[Any], emit: Callable[..., Any], element: str | None = None) -> None:
+    """Let operators act on two vectors, or on a vector and a number."""
+
+    def result(x: Any, y: Any) -> Vector | None:
+        kind = _vector_among(x, y)
+        return kind and Vector(element or kind.element, kind.lanes)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = _vector_among(*signature.args)
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_as_vector(context, builder, *pair, kind) for pair in pairs))
+
+    for each in operators:
+        type_callable(each)(lambda context: result)
+        for kinds in (Vector, Vector), (Vector, types.Any), (types.Number, Vector):
+            lower_builtin(each, *kinds)(lower)
+
+
+FUSED = ["contract"]
+"""The one liberty that LLVM may take with arithmetic: a multiply and an add become one."""
+
+_define([operator.add, operator.iadd], lambda b, x, y: b.fadd(x, y, flags=FUSED))
+_define([operator.sub, operator.isub], lambda b, x, y: b.fsub(x, y, flags=FUSED))
+_define([operator.mul, operator.imul], lambda b, x, y: b.fmul(x, y, flags=FUSED))
+_define([operator.truediv], lambda b, x, y: b.fdiv(x, y))
+_define([operator.or_], lambda b, x, y: b.or_(x, y))
+_define([operator.and_], lambda b, x, y: b.and_(x, y))
+_define([operator.le], lambda b, x, y: b.fcmp_ordered("<=", x, y), "bool")
+_define([operator.gt], lambda b, x, y: b.fcmp_ordered(">", x, y), "bool")
+_define([operator.eq], lambda b, x, y: b.fcmp_ordered("==", x, y), "bool")
+_define([operator.ne], lambda b, x, y: b.fcmp_unordered("!=", x, y), "bool")
+
+
+@intrinsic
+def where(typing: Any, mask: Vector, x: Any, y: Any) -> Any:
+    """x in the lanes where the mask is true or not zero, else y."""
+    kind = _vector_among(x, y)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        chosen = builder.icmp_unsigned("!=", values[0], mask.llvm(None))
+        pairs = zip(values[1:], signature.args[1:], strict=True)
+        return builder.select(chosen, *(_as_vector(context, builder, *p, kind) for p in pairs))
+
+    return kind(mask, x, y), emit

@@ -1,0 +1,144 @@
+"""A convolution with fewer multiplications (Lavin and Gray, Fast Algorithms for CNNs, 2016).
+
+For a tile X of n x n inputs and a kernel W of k x k, the tile of m = n - k + 1 outputs a side is
+
+    Z = Aᵀ [Σ_c (Bᵀ X B) ⊙ (G W Gᵀ)] A,
+
+which is n² products over the channels in place of m² k². The gradients are the same steps
+transposed. The methods are those of `Direct`.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jnn.backends.cpu.direct import Direct, transposed
+from jnn.backends.cpu.plan import Block, Operand, View
+from jnn.backends.cpu.steps import cropped, padded, product
+
+POINTS = 0, 1, -1, 2, -2, 0.5, -0.5
+"""Where the polynomials are evaluated, besides infinity. More would round too coarsely."""
+TILES = 36
+"""About how many tiles share each pass over the weights."""
+TRANSFORM_WORK, WEIGHT_WORK = 8, 12
+"""The time to transform one vector of an image and of a weight, in multiplications."""
+
+
+@dataclass(frozen=True)
+class Winograd(Direct):
+    side: int  # n
+
+    @cached_property
+    def matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Aᵀ, Bᵀ and G, by Cook and Toom's interpolation."""
+        points = np.array(POINTS[: self.side - 1], float)
+        others = [np.delete(points, i) for i in range(len(points))]
+
+        def powers(count: int) -> np.ndarray:
+            return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+        b = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
+        scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)] + [1]
+        return powers(self.step).T, np.array(b), powers(self.window.size[0]) / np.c_[scales]
+
+    @property
+    def step(self) -> int:
+        """m."""
+        return self.side - self.window.size[0] + 1
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The tiles down and across an image."""
+        return tuple(-(-n // self.step) for n in self.window.out)
+
+    @property
+    def work(self) -> float:
+        c, f = (-(-n // self.plan.lanes) for n in (self.channels, self.features))
+        tile = (self.channels + 4) * f + TRANSFORM_WORK * (c + f)
+        weights = WEIGHT_WORK * self.channels * f
+        return self.side**2 * (self.images * math.prod(self.grid) * tile + weights)
+
+    @property
+    def block(self) -> int:
+        return max(1, round(TILES / math.prod(self.grid)))
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        return tuple(n * self.step for n in self.grid)
+
+    @property
+    def sums_shape(self) -> tuple[int, ...]:
+        return self.side**2, *super().sums_shape[1:]
+
+    def weights(self, weight: View) -> View:
+        taps, rows, width = weight.shape
+        result = self.plan.scratch((rows, self.plan.whole(width)), self.side**2)
+        work = WEIGHT_WORK * math.prod(result.shape) / self.plan.lanes
+        for block in self.plan.stage(rows, 16, work):
+            source = padded(block, block.of(weight, 1))
+            _transform(block, self.matrices[2], source("trc"), block.of(result, 1)("trc"))
+        return result
+
+    def forward(
+        self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
+    ) -> None:
+        inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(z)
+        for tiles, v, m in self._chunks(block):
+            _transform(block, self.matrices[1], inputs[tiles], v("trc"))
+            product(block, v[..., : self.channels]("srt"), weights("stc"), m("src"))
+            if bias:  # every output takes the product at the point (1, 1) once
+                centre = m[self.side + 1, :, : self.features]
+                block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
+            _transform(block, self.matrices[0], m("trc"), outputs[tiles])
+
+    def add_dweight(self, block: Block, x: View, dz: View, sums: View, add: bool = True) -> None:
+        inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)
+        for tiles, v, dm in self._chunks(block):
+            _transform(block, self.matrices[1], inputs[tiles], v("trc"))
+            _transform(block, self.matrices[0].T, outputs[tiles], dm("trc"))
+            start = sums("src") if add or tiles.start else None
+            product(block, v[..., : self.channels]("str"), dm("stc"), sums("src"), start)
+
+    def dweight(self, block: Block, sums: View, dweight: View) -> None:
+        with cropped(block, dweight) as wide:
+            _transform(block, self.matrices[2].T, sums("trc"), wide("trc"))
+
+    def transposed_weights(self, weight: View) -> View:
+        return self.weights(transposed(self.plan, weight))
+
+    def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
+        with cropped(block, dx, *self._margin) as whole:
+            block.fill(whole)
+            inputs, outputs = self._input_tiles(whole), self._output_tiles(dz)
+            for tiles, dv, dm in self._chunks(block):
+                _transform(block, self.matrices[0].T, outputs[tiles], dm("trc"))
+                product(block, dm[..., : self.features]("srt"), weights("stc"), dv("src"))
+                _transform(block, self.matrices[1].T, dv("trc"), inputs[tiles], add=True)
+
+    @property
+    def _margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return tuple(n + self.side - self.step for n in self.extent), self.window.before
+
+    def _input_tiles(self, x: View) -> Operand:
+        return x.windows((self.side,) * 2, (self.step,) * 2, self.grid)("rrrttc")
+
+    def _output_tiles(self, z: View) -> Operand:
+        return z.windows((self.step,) * 2, (self.step,) * 2, self.grid)("rrrttc")
+
+    def _chunks(self, block: Block) -> Iterator[tuple[slice, View, View]]:
+        """Yield some of the block's tiles, and room for their inputs and outputs transformed."""
+        count = block.size * math.prod(self.grid)
+        size = -(-count // max(1, round(count / TILES)))
+        widths = map(self.plan.whole, (self.channels, self.features))
+        v, m = (block.scratch((size, width), self.side**2) for width in widths)
+        for first in range(0, count, size):
+            yield slice(first, first + size), v[:, : count - first], m[:, : count - first]
+
+
+def _transform(block: Block, matrix: np.ndarray, x: Operand, y: Operand, add: bool = False) -> None:
+    assert x.width == y.width and x.width % block.plan.lanes == 0
+    block.run("transform", x, y, matrix=json.dumps(matrix.tolist()), add=add)

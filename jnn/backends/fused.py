@@ -1,0 +1,200 @@
+"""Layers that do the work of several plain ones, with the same parameters, in fewer passes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jnn.backends import plain
+from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
+from jnn.backends.seam import with_kernel
+from jnn.layers.base import Layer, Shape, Training, as_float, sum_leading
+from jnn.layers.containers import Sequential, check_addable
+from jnn.layers.conv import conv_window
+from jnn.layers.dense import check_features
+from jnn.layers.norm import over_devices, shares, widened
+from jnn.trees import RUNNING, Params, cast_like, zeros_like
+
+conv, conv_dx = with_kernel(plain.conv, shared=(1, 2)), with_kernel(plain.conv_dx, shared=(1,))
+conv_dparams = with_kernel(plain.conv_dparams)
+conv_image_dparams = with_kernel(plain.conv_image_dparams, shared=(1,))
+matmul = with_kernel(plain.matmul)
+tail_forward = with_kernel(plain.tail_forward, shared=())
+tail_backward = with_kernel(plain.tail_backward)
+moments = with_kernel(plain.moments, shared=())
+normalise = with_kernel(plain.normalise, shared=(1, 2, 3))
+norm_sums, norm_dx = with_kernel(plain.norm_sums), with_kernel(plain.norm_dx)
+
+SKIP = "/skip"
+"""A `FusedResidual` hands its input to its last layer under this key among the parameters, and
+takes that input's gradient from under the same key."""
+
+
+@dataclass(frozen=True)
+class Fused(Layer):
+    """``layer``, then a residual sum if it ``adds``, then ``tail``. With no layer, the tail alone.
+
+    It saves what the tail passed, the shape of the layer's output as an empty array, and whatever
+    the layer needs.
+    """
+
+    layer: Any = None
+    tail: Tail = Tail()
+    adds: bool = False
+
+    def init(self, key: Array, shape: Shape) -> Params:
+        return self.layer.init(key, shape) if self.layer else {}
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        x = as_float(x)
+        return self._saving(*tail_forward(x, None, self.tail), x.shape, None)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        if not self.adds:
+            return self._backward(params, saved, dy, self.tail)
+        dz = self.dz(saved, dy)
+        dparams, dx = self._backward(params, (None, *saved[1:]), dz, Tail())
+        return dparams | {SKIP: dz}, dx
+
+    def dz(self, saved: Any, dy: Array) -> Array:
+        """The gradient of the layer's own output."""
+        return tail_backward(saved[0], dy, (self.tail, saved[1].shape[:-1]))
+
+    def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
+        return {}, self.dz(saved, dy)
+
+    def _skip(self, params: Params, shape: Shape) -> Array | None:
+        if self.adds:
+            check_addable(params[SKIP].shape, shape)
+        return params.get(SKIP)
+
+    def _saving(self, y: Array, bits: Array | None, shape: Shape, own: Any) -> tuple[Array, Any]:
+        passed = bits if self.tail.pool else y if self.tail.relu else None
+        return y, (passed, jnp.zeros((*shape, 0)), own)
+
+
+@dataclass(frozen=True)
+class FusedConv(Fused):
+    exact_ties: bool = False
+
+    linear = True
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        out = conv_window(params, x, self.layer.stride, self.layer.padding).out
+        shape = *x.shape[:-3], *out, params["weight"].shape[-1]
+        arrays = x, params["weight"], params.get("bias"), self._skip(params, shape)
+        return self._saving(*conv(*arrays, self._settings(params, self.tail)), shape, x)
+
+    def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
+        passed, _, x = saved
+        arguments = x, params["weight"], passed, dy, self._settings(params, tail)
+        return _named(*conv_dparams(*arguments)), conv_dx(*arguments)
+
+    def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
+        """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
+        passed, _, x = saved
+        each = conv_image_dparams(
+            x, params["weight"], passed, dy, self._settings(params, self.tail)
+        )
+        return {name: d.sum(tuple(range(x.ndim - 3))) for name, d in _named(*each).items()}
+
+    def _settings(self, params: Params, tail: Tail) -> ConvSettings:
+        layer = self.layer
+        return ConvSettings(layer.stride, layer.padding, "bias" in params, tail, self.exact_ties)
+
+
+class FusedDense(Fused):
+    linear = True
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        check_features(params, x)
+        y = matmul(
+            _matrix(x), params["weight"], params.get("bias"), MatmulSettings(relu=self.tail.relu)
+        )
+        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        return self._saving(y, None, y.shape, x)
+
+    def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
+        x, dz = saved[-1], _matrix(self.dz(saved, dy))
+        dweight = matmul(_matrix(x), dz, None, MatmulSettings(transpose_a=True))
+        dx = matmul(dz, params["weight"], None, MatmulSettings(transpose_b=True))
+        return _named(dweight, sum_leading(dz) if "bias" in params else None), dx.reshape(x.shape)
+
+
+class FusedNorm(Fused):
+    """Batch norm. On images it saves x in place of x̂, which is never stored."""
+
+    modal = True
+    mixes_rows = True
+
+    def forward(
+        self, params: Params, x: Array, training: Training | None = None
+    ) -> tuple[Array, Any]:
+        skip = self._skip(params, x.shape)
+        if x.ndim < 4:
+            z, own = self.layer.forward(params, x, training)
+            return self._saving(*tail_forward(z, skip, self.tail), x.shape, own)
+        wide = widened(params, x)
+        if training is None:
+            mean, var = (params[RUNNING][name].astype(wide.dtype) for name in ("mean", "var"))
+        else:  # the variance within the images, and that between them
+            means, variances = moments(wide, None)
+            share = shares(means, training)
+            mean = over_devices(sum_leading(share * means), training)
+            distances = means - lax.expand_dims(mean, range(means.ndim - 1))
+            var = over_devices(sum_leading(share * (variances + distances**2)), training)
+        r = lax.rsqrt(var + self.layer.epsilon)
+        gain, bias = params["scale"].astype(r.dtype) * r, params["bias"].astype(r.dtype)
+        y, bits = normalise(
+            wide, mean, gain, bias, None if skip is None else skip.astype(r.dtype), self.tail
+        )
+        return self._saving(
+            y.astype(as_float(x).dtype), bits, x.shape, (wide, r, mean, var, training)
+        )
+
+    def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
+        passed, _, (x, r, mean, _, training) = saved
+        if x.ndim < 4:
+            return self.layer.backward(
+                params, saved[-1], tail_backward(passed, dy, (tail, x.shape))
+            )
+        wide = dy.astype(x.dtype)
+        dbias, weighted = norm_sums(x, mean, passed, wide, tail)
+        dscale = weighted * r
+        shift = slope = jnp.zeros((*x.shape[:-3], len(r)), x.dtype)
+        if training is not None:
+            share = shares(shift, training) / math.prod(x.shape[-3:-1])
+            shift, slope = (
+                share * jnp.broadcast_to(over_devices(each, training), shift.shape)
+                for each in (dbias, dscale * r)
+            )
+        dx = norm_dx(x, mean, params["scale"].astype(r.dtype) * r, shift, slope, passed, wide, tail)
+        dparams = {"scale": dscale, "bias": dbias, RUNNING: zeros_like(params[RUNNING])}
+        return cast_like(dparams, params), dx.astype(dy.dtype)
+
+    def running(self, params: Params, saved: Any) -> Params:
+        return self.layer.running(params, saved[-1])
+
+
+class FusedResidual(Sequential):
+    """A `Residual` whose last layer adds the input, and may go on to a tail."""
+
+    def forward(
+        self, params: Params, x: Array, training: Training | None = None
+    ) -> tuple[Array, Any]:
+        last = self.names[-1]
+        return super().forward(params | {last: params[last] | {SKIP: as_float(x)}}, x, training)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        dparams, dx = super().backward(params, saved, dy)
+        return dparams, dparams[self.names[-1]].pop(SKIP) + dx
+
+
+def _matrix(x: Array) -> Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _named(dweight: Array, dbias: Array | None) -> Params:
+    return {"weight": dweight} | ({} if dbias is None else {"bias": dbias})

@@ -1,0 +1,154 @@
+"""The functions that a kernel may stand in for, in plain JAX and made of the layers' own.
+
+Each takes arrays, any of which may be None, and then its settings. They define what the kernels
+compute, and run wherever no kernel does. z is a layer's own output, and y is z after its `Tail`.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jnn.layers import pool
+from jnn.layers.activation import relu_backward, relu_forward
+from jnn.layers.base import Shape, spread, sum_leading
+from jnn.layers.conv import conv_backward, conv_forward
+from jnn.layers.pool import Pool
+from jnn.layers.window import Padding, Size, pair
+
+MOST_POSITIONS = 32
+"""In the window of a tail's pool: each has a bit that says whether it passed."""
+
+
+class Tail(NamedTuple):
+    """What follows a layer in the same pass over memory: y = pool(relu(z + skip)), each optional."""
+
+    relu: bool = False
+    pool: Pool | None = None
+
+    @property
+    def all_ties(self) -> bool:
+        return getattr(self.pool, "ties", None) == "all"
+
+    @property
+    def bits(self) -> np.dtype:
+        """The smallest type with a bit for each position in the pool's window."""
+        assert self.pool
+        return np.min_scalar_type(2 ** math.prod(pair(self.pool.window, "window")) - 1)
+
+
+class ConvSettings(NamedTuple):
+    stride: Size
+    padding: Padding
+    bias: bool
+    tail: Tail
+    exact_ties: bool  # equal windows must give equal bits
+
+
+class MatmulSettings(NamedTuple):
+    transpose_a: bool = False
+    transpose_b: bool = False
+    relu: bool = False
+
+
+def tail_forward(z: Array, skip: Array | None, tail: Tail) -> tuple[Array, Array | None]:
+    """Return y and, after a pool, the positions in each window through which the gradient goes."""
+    z = z if skip is None else z + skip
+    z = relu_forward({}, z)[0] if tail.relu else z
+    if tail.pool is None:
+        return z, None
+    window = tail.pool.over(z.shape)
+    if isinstance(tail.pool, pool.MaxPool):
+        y = pool.max_pool_forward(z, window)[0]
+        passes = pool.winners(z, y, window, tail.pool.ties)
+        passes = [wins & ~(y <= 0) for wins in passes] if tail.relu else passes
+    else:
+        y = pool.avg_pool_forward(z, window)[0]
+        passes = [~(pool.read(z, at, window) <= 0) | (not tail.relu) for at in window.offsets]
+    bits = (each.astype(tail.bits) << position for position, each in enumerate(passes))
+    return y, sum(bits, jnp.zeros(y.shape, tail.bits))
+
+
+def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Array:
+    """Return dz, of the shape given. ``passed`` is a pool's bits, or y after a ReLU alone."""
+    tail, shape = settings
+    if tail.pool is None:
+        return relu_backward({}, passed, dy)[1] if tail.relu else dy
+    window = tail.pool.over(shape)
+    dy = pool.averaged(dy, window, shape) if isinstance(tail.pool, pool.AvgPool) else dy
+    shares = [jnp.where(passed >> i & 1 == 1, dy, 0) for i in range(len(window.offsets))]
+    return pool.add_back(shares, window, shape)
+
+
+def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:
+    params = {"weight": weight} | ({} if bias is None else {"bias": bias})
+    z = conv_forward(params, x, settings.stride, settings.padding)[0]
+    return tail_forward(z, skip, settings.tail)
+
+
+def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Array:
+    return _conv_backward(x, weight, passed, dy, settings)[1]
+
+
+def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
+    """Return dW, and db or None."""
+    dparams = _conv_backward(x, weight, passed, dy, settings)[0]
+    return dparams["weight"], dparams["bias"] if settings.bias else None
+
+
+def conv_image_dparams(
+    x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings
+) -> Any:
+    """`conv_dparams` of each image, on the leading axes of x."""
+    if x.ndim == 3:
+        return conv_dparams(x, weight, passed, dy, settings)
+    return jax.vmap(lambda x, passed, dy: conv_image_dparams(x, weight, passed, dy, settings))(
+        x, passed, dy
+    )
+
+
+def _conv_backward(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
+    params, geometry = {"weight": weight, "bias": None}, (settings.stride, settings.padding)
+    z = jax.eval_shape(lambda: conv_forward({"weight": weight}, x, *geometry)[0])
+    return conv_backward(params, x, tail_backward(passed, dy, (settings.tail, z.shape)), *geometry)
+
+
+def matmul(a: Array, b: Array, bias: Array | None, settings: MatmulSettings) -> Array:
+    """a b + bias, for two matrices."""
+    z = (a.T if settings.transpose_a else a) @ (b.T if settings.transpose_b else b)
+    return tail_forward(z, None if bias is None else spread(bias, z), Tail(settings.relu))[0]
+
+
+def moments(x: Array, settings: None) -> tuple[Array, Array]:
+    """The mean and variance of each channel of each image."""
+    return x.mean((-3, -2)), x.var((-3, -2))
+
+
+def normalise(x: Array, mean: Array, gain: Array, bias: Array, skip: Any, tail: Tail) -> Any:
+    """z = (x - mean) gain + bias."""
+    return tail_forward((x - spread(mean, x)) * spread(gain, x) + spread(bias, x), skip, tail)
+
+
+def norm_sums(x: Array, mean: Array, passed: Any, dy: Array, tail: Tail) -> tuple[Array, Array]:
+    """Σ dz and Σ dz (x - mean), for each channel."""
+    dz = tail_backward(passed, dy, (tail, x.shape))
+    return sum_leading(dz), sum_leading(dz * (x - spread(mean, x)))
+
+
+def norm_dx(
+    x: Array,
+    mean: Array,
+    gain: Array,
+    shift: Array,
+    slope: Array,
+    passed: Any,
+    dy: Array,
+    tail: Tail,
+) -> Array:
+    """dx = gain (dz - shift - slope (x - mean)), with a shift and a slope for each image."""
+    dz = tail_backward(passed, dy, (tail, x.shape))
+    through = shift[..., None, None, :] + slope[..., None, None, :] * (x - spread(mean, x))
+    return spread(gain, x) * (dz - through)

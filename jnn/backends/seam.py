@@ -1,0 +1,90 @@
+"""Let a kernel stand in for a plain function, under any of JAX's transformations."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jnn.backends import cpu
+
+
+def with_kernel(plain: Callable[..., Any], shared: tuple[int, ...] | None = None) -> Any:
+    """Return ``plain``, run by the kernel of its name in programs that are compiled for a CPU.
+
+    A function that treats each image alone names the arguments that all images share. `jax.vmap`
+    over the others is then one call on more images, and any other `jax.vmap` is a loop.
+    """
+
+    def function(*arguments: Any) -> Any:
+        *arrays, settings = arguments
+        return _staged(plain, shared, settings)(*arrays)
+
+    return functools.wraps(plain)(function)
+
+
+@functools.lru_cache(maxsize=1024)
+def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings: Any) -> Any:
+    reference = jax.jit(lambda *arrays: plain(*arrays, settings), inline=True)  # traced once
+
+    @jax.custom_batching.custom_vmap
+    def mappable(*arrays: Any) -> Any:
+        wanted = jax.eval_shape(reference, *arrays)
+        kernel = functools.partial(_kernel, cpu.KERNELS[plain.__name__], settings, wanted)
+        return lax.platform_dependent(*arrays, cpu=kernel, default=reference)
+
+    @mappable.def_vmap
+    def mapped(size: int, is_mapped: list[Any], *arrays: Any) -> Any:
+        if shared is None or any(is_mapped[i] for i in shared):
+            looped = jax.custom_batching.sequential_vmap(mappable)
+            results = jax.vmap(looped, [0 if each else None for each in is_mapped])(*arrays)
+        else:
+            results = mappable(
+                *(
+                    a if a is None or is_mapped[i] or i in shared else lax.broadcast(a, [size])
+                    for i, a in enumerate(arrays)
+                )
+            )
+        return results, jax.tree.map(lambda _: True, results)
+
+    # The hand-coded backward is made of these functions too. Only a derivative of that backward,
+    # which a user may ask JAX for, reaches this rule.
+    differentiable = jax.custom_jvp(mappable)
+    differentiable.defjvp(lambda arrays, tangents: jax.jvp(reference, arrays, tangents))
+
+    def function(*arrays: Any) -> Any:
+        try:
+            return differentiable(*arrays)
+        except cpu.Declined:
+            return reference(*arrays)
+
+    return jax.jit(function, inline=True)
+
+
+def _kernel(kernel: Callable[..., Any], settings: Any, wanted: Any, *arrays: Any) -> Any:
+    """Run a kernel in float32 or float64, and give its results the plain function's types."""
+    given = [jax.typeof(a) for a in arrays if a is not None]
+    kinds = [a.dtype for a in given if a.dtype.kind != "u"]
+    is_split = any(axis is not None for a in given for axis in a.sharding.spec)
+    if (
+        is_split
+        or not all(a.size for a in given)
+        or not all(jnp.issubdtype(k, jnp.floating) for k in kinds)
+    ):
+        raise cpu.Declined
+    dtype = jnp.float64 if jnp.float64 in kinds else jnp.float32
+    results = kernel(
+        *(a if a is None or a.dtype.kind == "u" else a.astype(dtype) for a in arrays), settings
+    )
+
+    def typed(result: Array, like: Any) -> Array:
+        # Inside shard_map a result varies between the devices as the plain one does.
+        varying = like.manual_axis_type.varying if like.manual_axis_type else ()
+        return lax.pcast(
+            result.reshape(like.shape).astype(like.dtype), tuple(varying), to="varying"
+        )
+
+    leaves, structure = jax.tree.flatten(wanted)
+    return structure.unflatten(map(typed, results, leaves))
