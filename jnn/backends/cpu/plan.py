@@ -163,7 +163,7 @@ class Plan:
 
     def _encoded(self) -> np.ndarray:
         """The plan in the layout of `structures`."""
-        buffers = [0, *self.inputs, *self.outputs]
+        buffers: dict[int, Any] = {0: None} | self.inputs | self.outputs
         count = sum(stage.parts for stage in self.stages)
         content = bytearray(s.PLAN.itemsize + count * s.TASK.itemsize)
         places: dict[bytes, int] = {}
@@ -177,14 +177,15 @@ class Plan:
 
         def argument(given: Operand | int | None) -> tuple[int, ...]:
             if not isinstance(given, Operand):
-                return (0 if given is None else s.NUMBER, given or 0, *[0] * 8)
+                return (0 if given is None else s.NUMBER, 0, given or 0, *[0] * 8)
             if max(given.rows.max(), given.terms.max(), given.width) >= 2**31:
                 raise Declined
             view, tables = given.view, (given.rows, given.terms)
             start, per_repeat = view.cells.ctypes.data - view.origin, given.repeats[:2][-1]
             steps = start, view.per_part, view.per_block, per_repeat
             return (
-                buffers.index(view.buffer),
+                list(buffers).index(view.buffer),
+                buffers[view.buffer].size * view.dtype.itemsize,
                 *(step * view.dtype.itemsize for step in steps),
                 *(put(table, np.int32) for table in tables),
                 *map(len, tables),
@@ -268,7 +269,7 @@ class Block:
             if isinstance(each, int):
                 return None
             dtype = plan.dtype if each is None else each.view.dtype
-            return dtype.name, plan.lanes, plan.machine.vector_bytes == 64
+            return dtype.name, plan.lanes
 
         number = library.routine(name, [*map(kind, given), *constants.values()])
         repeats = max(len(each.repeats) for each in given if isinstance(each, Operand))

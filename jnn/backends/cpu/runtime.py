@@ -83,7 +83,8 @@ def worker(job_address: int) -> int:
                         if given.buffer == NUMBER:
                             place += 8
                             continue
-                        operand.data += word_at(job_address + JOB_BYTES, given.buffer).value
+                        buffer = word_at(job_address + JOB_BYTES, given.buffer).value
+                        operand.data, operand.end = buffer + given.offset, buffer + given.size
                         operand.data += task.part * given.per_part + block * given.per_block
                         operand.data += repeat * given.per_repeat
                         operand.row_offsets = plan + given.row_offsets

@@ -47,12 +47,12 @@ TASK = structure("after part first_block last_block calls count")
 CALL = structure("routine first_block last_block once repeats arguments count")
 """A routine to run on each of some blocks or, if ``once``, on the first of them in each task."""
 ARGUMENT = structure(
-    "buffer offset per_part per_block per_repeat row_offsets term_offsets rows terms width"
+    "buffer size offset per_part per_block per_repeat row_offsets term_offsets rows terms width"
 )
 """An operand in one of XLA's buffers. With the buffer NUMBER it is the number in ``offset``."""
 NUMBER = -1
 
-OPERAND = ("data", "row_offsets", "term_offsets", "rows", "terms", "width")
+OPERAND = ("data", "end", "row_offsets", "term_offsets", "rows", "terms", "width")
 """The words as which a routine gets an operand."""
 MOST_WORDS = 64
 

@@ -104,7 +104,7 @@ def _multiply(
             with builder.if_then(has_start):
                 address = start.row(r)
                 for total, place, count in zip(row_sums, places, counts, strict=True):
-                    before = start.load(start.moved(address, place), count)
+                    before = start.load(start.moved(address, place), count is not None)
                     builder.store(builder.fadd(builder.load(total), before), total)
             address = out.row(r)
             for total, place, count in zip(row_sums, places, counts, strict=True):
@@ -189,8 +189,7 @@ def transpose_tile(typing: Any, x: Any, y: Any, row: Any, column: Any) -> Any:
             wanted, last = builder.add(first, INT64(i)), builder.sub(of.rows, INT64(1))
             return of.row(builder.select(builder.icmp_signed("<", wanted, last), wanted, last))
 
-        count = builder.sub(x.width, column)
-        square = [x.load(x.moved(existing(x, row, i), column), count) for i in range(lanes)]
+        square = [x.load(x.moved(existing(x, row, i), column), True) for i in range(lanes)]
         orders = np.arange(2 * lanes).reshape(2, 2, half).transpose(1, 2, 0).reshape(2, lanes)
         for _ in range(lanes.bit_length() - 1):  # interleave the two halves, log₂(lanes) times
             square = [

@@ -1,7 +1,8 @@
 """Two types for Numba: a vector that fills one register, and an array that is read by vectors.
 
 ``x[r, t, c]`` is the vector at ``x.data + row_offsets[r] + term_offsets[t] + c``, and ``x[r, c]``
-is the same with no term. Lanes past ``x.width`` read as zero and are never written.
+is the same with no term. Lanes past ``x.width`` are never written. Read, they hold any values, so
+nothing may move from one lane to another.
 """
 
 import operator
@@ -39,10 +40,10 @@ class Vector(types.Type):
 class Operand(types.Type):
     """Unsigned integers of any size are read as 32 bits."""
 
-    def __init__(self, dtype: str, lanes: int, has_masks: bool) -> None:
-        super().__init__(f"{dtype}x{lanes}[{has_masks}]")
+    def __init__(self, dtype: str, lanes: int) -> None:
+        super().__init__(f"{dtype}x{lanes}[]")
         self.vector = Vector(dtype if dtype in FLOATS else "bits", lanes)
-        self.itemsize, self.has_masks = np.dtype(dtype).itemsize, has_masks
+        self.itemsize = np.dtype(dtype).itemsize
         self.stored = ir.VectorType(FLOATS.get(dtype) or ir.IntType(8 * self.itemsize), lanes)
 
 
@@ -78,7 +79,7 @@ class Memory:
 
     def __init__(self, builder: Any, kind: Operand, value: Any) -> None:
         self.builder, self.kind, self.lanes = builder, kind, kind.vector.lanes
-        data, self.row_offsets, self.term_offsets, self.rows, self.terms, self.width = (
+        data, self.end, self.row_offsets, self.term_offsets, self.rows, self.terms, self.width = (
             builder.extract_value(value, i) for i in range(len(OPERAND))
         )
         self.data = builder.inttoptr(data, kind.stored.element.as_pointer())
@@ -94,24 +95,19 @@ class Memory:
     def moved(self, address: Any, offset: Any) -> Any:
         return self.builder.gep(address, [INT64(offset) if isinstance(offset, int) else offset])
 
-    def load(self, address: Any, count: Any = None) -> Any:
-        """Read a whole vector, or its first ``count`` lanes."""
-        builder, stored = self.builder, self.kind.stored
-        address = builder.bitcast(address, stored.as_pointer())
-
-        def whole() -> Any:
-            return builder.load(address, align=self.kind.itemsize)
-
-        def masked(mask: Any) -> Any:
-            return self._masked("load", stored, address, INT32(1), mask, stored(None))
-
-        result = self._either(count, whole, masked)
-        value = result[0][0]
-        if len(result) > 1:
-            value = builder.phi(stored)
-            for each in result:
-                value.add_incoming(*each)
-        return builder.zext(value, self.kind.vector.llvm)
+    def load(self, address: Any, may_overrun: bool = False) -> Any:
+        """Read a vector; or, if it may overrun the buffer and does, the lanes that are inside."""
+        builder, stored, size = self.builder, self.kind.stored, self.kind.itemsize
+        address, value = builder.bitcast(address, stored.as_pointer()), cgutils.alloca_once(builder, stored)
+        left = builder.sub(self.end, builder.ptrtoint(address, INT64))
+        self._either(
+            builder.ashr(left, INT64(size.bit_length() - 1)) if may_overrun else None,
+            lambda: builder.store(builder.load(address, align=size), value),
+            lambda mask: builder.store(
+                self._masked("load", stored, address, INT32(1), mask, stored(None)), value
+            ),
+        )
+        return builder.zext(builder.load(value), self.kind.vector.llvm)
 
     def store(self, address: Any, value: Any, count: Any = None) -> None:
         """Write a whole vector, or its first ``count`` lanes."""
@@ -123,23 +119,20 @@ class Memory:
             lambda mask: self._masked("store", ir.VoidType(), value, address, INT32(1), mask),
         )
 
-    def _either(self, count: Any, whole: Callable[[], Any], masked: Callable[[Any], Any]) -> Any:
-        """Only AVX-512 masks lanes for free. Other processors first ask whether they must."""
+    def _either(self, count: Any, whole: Callable[[], Any], masked: Callable[[Any], Any]) -> None:
+        """Mask only where it is needed. Even on AVX-512, masks slow down streams from memory."""
         builder = self.builder
-
-        def mask() -> Any:
-            numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
-            limit = splat(builder, builder.trunc(count, INT32), self.lanes)
-            return builder.icmp_signed("<", numbers, limit)
-
-        if count is None or self.kind.has_masks:
-            return [(whole() if count is None else masked(mask()), builder.block)]
-        with builder.if_else(builder.icmp_signed("<", count, INT64(self.lanes))) as (short, full):
-            with short:
-                first = masked(mask()), builder.block
-            with full:
-                second = whole(), builder.block
-        return [first, second]
+        if count is None:
+            whole()
+            return
+        is_whole = builder.icmp_signed(">=", count, INT64(self.lanes))
+        with builder.if_else(is_whole, likely=True) as (then, otherwise):
+            with then:
+                whole()
+            with otherwise:
+                numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
+                limit = splat(builder, builder.trunc(count, INT32), self.lanes)
+                masked(builder.icmp_signed("<", numbers, limit))
 
     def _masked(self, verb: str, result: Any, *arguments: Any) -> Any:
         name = f"llvm.masked.{verb}.v{self.lanes}{self.kind.stored.element.intrinsic_name}.p0"
@@ -179,8 +172,8 @@ def _type_read(context: Any) -> Any:
 
 @lower_builtin(operator.getitem, Operand, types.BaseTuple)
 def _read(*call: Any) -> Any:
-    x, address, count = _indexed(*call)
-    return x.load(address, count)
+    x, address, _ = _indexed(*call)
+    return x.load(address, may_overrun=True)
 
 
 @type_callable(operator.setitem)
