@@ -123,3 +123,4 @@ UNTUNED = {
     "neck": Case([same(64), RELU, POOL, _NECK, RELU, POOL, FLATTEN, *head(10)], 16, _COLOUR, 2048),
 }
 CASES = MAIN | OTHERS | UNTUNED
+BATCHED_CNNS = [name for name, case in CASES.items() if len(case.shape) == 3 and case.batch > 1]

@@ -85,22 +85,22 @@ class FusedConv(Fused):
         out = conv_window(params, x, self.layer.stride, self.layer.padding).out
         shape = *x.shape[:-3], *out, params["weight"].shape[-1]
         arrays = x, params["weight"], params.get("bias"), self._skip(params, shape)
-        return self._saving(*conv(*arrays, self._settings(params, self.tail)), shape, x)
+        return self._saving(*conv(*arrays, self.settings(params, self.tail)), shape, x)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         passed, _, x = saved
-        arguments = x, params["weight"], passed, dy, self._settings(params, tail)
+        arguments = x, params["weight"], passed, dy, self.settings(params, tail)
         return _named(*conv_dparams(*arguments)), conv_dx(*arguments)
 
     def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
         """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
         passed, _, x = saved
         each = conv_image_dparams(
-            x, params["weight"], passed, dy, self._settings(params, self.tail)
+            x, params["weight"], passed, dy, self.settings(params, self.tail)
         )
         return {name: d.sum(tuple(range(x.ndim - 3))) for name, d in _named(*each).items()}
 
-    def _settings(self, params: Params, tail: Tail) -> ConvSettings:
+    def settings(self, params: Params, tail: Tail) -> ConvSettings:
         layer = self.layer
         return ConvSettings(layer.stride, layer.padding, "bias" in params, tail, self.exact_ties)
 

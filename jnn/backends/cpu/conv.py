@@ -24,6 +24,7 @@ def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) 
     weights = method.weights(plan.input(weight, -1, *weight.shape[-2:]))
     y, passed = steps.tail_outputs(plan, tail, z_shape)
     for block in plan.stage(method.images, method.block, method.work):
+        block.fetch_next(images, skips, y, passed)
         own = block.of(y)
         if type(method) is Direct and tail.pool is None and skip is None:
             method.forward(block, block.of(images), weights, biases, own, tail.relu)
@@ -40,6 +41,7 @@ def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSetti
     gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
     dx = plan.output((method.images, *x.shape[-3:]))
     for block in plan.stage(method.images, method.block, method.work):
+        block.fetch_next(gate, dys, dx)
         dz = steps.gradient(
             block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
         )
@@ -61,6 +63,7 @@ def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: Conv
     sums, all_sums = stage.sums(method.sums_shape)
     columns, all_columns = stage.sums((method.extent[1], plan.whole(features)))
     for block in stage:
+        block.fetch_next(gate, dys, images)
         dz = steps.gradient(
             block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
         )
@@ -98,14 +101,19 @@ def conv_image_dparams(
     return plan.run()
 
 
-def _begin(x: Array, weight: Array, settings: ConvSettings) -> tuple[Plan, Direct, tuple[int, ...]]:
-    """Return a new plan, the method with the least work, and the shape of z."""
-    plan, (height, width, channels, features) = Plan(x.dtype), weight.shape
+def cheapest(x: Array, weight: Array, settings: ConvSettings) -> Direct:
+    """The method with the least work, on a new plan."""
+    height, width, channels, features = weight.shape
     window = Window.over(x.shape, (height, width), settings.stride, settings.padding)
-    problem = plan, window, math.prod(x.shape[:-3]), channels, features
+    problem = Plan(x.dtype), window, math.prod(x.shape[:-3]), channels, features
     methods = [Direct(*problem)]
     if height == width > 1 and window.stride == (1, 1) and not settings.exact_ties:
         methods += [Winograd(*problem, side) for side in range(height + 1, len(POINTS) + 2)]
     # The usual tile is preferred, since each other one is more to compile.
-    method = min(methods, key=lambda m: m.work * (1.1 if getattr(m, "side", 6) != 6 else 1))
-    return plan, method, (method.images, *window.out, features)
+    return min(methods, key=lambda m: m.work * (1 if getattr(m, "side", 6) == 6 else 1.1))
+
+
+def _begin(x: Array, weight: Array, settings: ConvSettings) -> tuple[Plan, Direct, tuple[int, ...]]:
+    """Return the plan, the method, and the shape of z."""
+    method = cheapest(x, weight, settings)
+    return method.plan, method, (method.images, *method.window.out, method.features)

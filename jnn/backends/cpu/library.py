@@ -21,7 +21,7 @@ from jnn.files import cache_folder, write_atomically
 
 TARGET = "jnn_kernel"
 """The name by which XLA knows the handler."""
-SOURCES = "compiler", "routines", "runtime", "structures", "tiles", "vectors"
+SOURCES = "addresses", "compiler", "routines", "runtime", "structures", "tiles", "vectors"
 
 _lock = threading.RLock()  # sweeps trace on several threads
 _failed = False

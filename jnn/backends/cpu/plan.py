@@ -22,8 +22,9 @@ Shape = tuple[int, ...]
 
 PART_WORK = 100_000
 """The fewest vector operations that are worth waking a thread for."""
-LINE = 64
-"""Bytes in a cache line. Scratch arrays start on one."""
+PACE = 1.5
+"""How much faster the next block is fetched than would be just in time."""
+FASTEST_PACE = 400
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Plan:
     def scratch(self, shape: Shape, parts: int = 1) -> View:
         """An array for each of ``parts``, on a leading axis. It starts with any values."""
         # An odd number of lines from each to the next keeps them from competing for cache sets.
-        line, size = LINE // self.dtype.itemsize, math.prod(shape)
+        line, size = s.LINE // self.dtype.itemsize, math.prod(shape)
         step = (-(-size // line) | 1) * line
         view = _view(self.SCRATCH, self.dtype, (parts, step))[:, :size].reshape(parts, *shape)
         self.scratch_size += parts * step
@@ -149,7 +150,9 @@ class Plan:
         if not exactly:
             block = max(1, min(block, -(-count // parts)))
             block = min(range(-(-2 * block // 3), block + block // 3 + 1), key=slowest_part)
-        self.stages.append(Stage(self, count, min(block, count), min(parts, -(-count // block))))
+        self.stages.append(
+            Stage(self, count, min(block, count), min(parts, -(-count // block)), work)
+        )
         return self.stages[-1]
 
     def run(self) -> list[Array]:
@@ -212,6 +215,7 @@ class Stage:
     count: int
     size: int  # of a block
     parts: int
+    work: float
     calls: list[tuple[Any, ...]] = field(default_factory=list)
 
     @property
@@ -233,12 +237,14 @@ class Stage:
         return own, every
 
 
-@dataclass(frozen=True)
+@dataclass
 class Block:
     stage: Stage
     size: int
     first: int
     last: int
+    streams: Operand | None = None
+    pace: int = 0
 
     @property
     def plan(self) -> Plan:
@@ -251,6 +257,18 @@ class Block:
         assert view.shape[axis] == self.stage.count and not view.per_block
         share = view[(slice(None),) * axis + (slice(self.size),)]
         return replace(share, per_block=self.stage.size * view.cells.strides[axis])
+
+    def fetch_next(self, *views: View | None) -> None:
+        """Have this block's products fetch the next block's share of these whole arrays."""
+        shares = [self.of(view) for view in views if view]
+        sizes = [share.per_block * share.dtype.itemsize for share in shares]
+        if self.stage.blocks == self.stage.parts or not PACE:
+            return
+        self.streams = self.scratch((len(shares), s.STREAM.itemsize))[0]()
+        for index, (share, size) in enumerate(zip(shares, sizes, strict=True)):
+            self.run("announce", share.reshape(-1)[:1](), self.streams, index, size)
+        tile_terms = self.stage.work / self.stage.blocks / 8
+        self.pace = min(FASTEST_PACE, int(PACE * 1024 * sum(sizes) / s.LINE / tile_terms))
 
     def scratch(self, shape: Shape, planes: int = 1) -> View:
         """``planes`` arrays on a leading axis, which no other thread uses."""

@@ -7,10 +7,13 @@ An operand that is left out has no rows. r counts rows, t terms and c columns.
 import math
 from typing import Any
 
+from jnn.backends.cpu.addresses import prefetch, reader
+from jnn.backends.cpu.structures import LINE, STREAM
 from jnn.backends.cpu.tiles import product_tile, transform_tile, transpose_tile
 from jnn.backends.cpu.vectors import where
 
 Operand = Any
+stream_at = reader(STREAM)
 
 PANEL_BYTES = 24 << 10
 """How much of B the product uses at a time. It stays in the first-level cache."""
@@ -21,7 +24,9 @@ def product(
     b: Operand,
     start: Operand,
     out: Operand,
+    streams: Operand,
     relu: int,
+    pace: int,
     tiles: str,
     widest: int,
     vector_bytes: int,
@@ -29,6 +34,8 @@ def product(
     """out[r, c] = start[r, c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
 
     Rows are finished one after another, so with ``start`` = ``out`` overlapping rows add up.
+    Arithmetic leaves the memory idle, so meanwhile it fetches ``streams``, at ``pace`` lines for
+    each 1,024 terms of a tile's vector.
     """
     column = 0
     while column < out.width:
@@ -44,7 +51,20 @@ def product(
                 row += product_tile(
                     a, b, so_far, out, row, column, vectors, first, last, rectify, tiles
                 )
+                for i in range(streams.rows):
+                    stream = stream_at(streams.data, i)
+                    if stream.next < stream.end:
+                        for _ in range((last - first) * vectors * pace // 1024 + 1):
+                            prefetch(stream.next)
+                            stream.next += LINE
+                        break
         column += vectors * out.lanes
+
+
+def announce(x: Operand, streams: Operand, index: int, size: int) -> None:
+    """Make a stream of the ``size`` bytes that follow as many at x."""
+    stream = stream_at(streams.data, index)
+    stream.next, stream.end = x.data + size, x.data + 2 * size
 
 
 def transform(x: Operand, y: Operand, matrix: str, add: bool) -> None:

@@ -1,16 +1,10 @@
 """The function that XLA calls, and the threads that carry out a plan. Numba compiles both."""
 
-from typing import Any
-
-import numpy as np
-from llvmlite import ir
-from numba import from_dtype, types
-from numba.core import cgutils
-from numba.extending import intrinsic
+from numba import types
 
 from jnn.backends.cpu import structures as s
-from jnn.backends.cpu.structures import METADATA_EXTENSION, MOST_WORDS, NUMBER, SLOTS, XLA_VERSION
-from jnn.backends.cpu.vectors import INT64
+from jnn.backends.cpu.addresses import address_of, call, fetch_add, read, reader, stack_words
+from jnn.backends.cpu.structures import METADATA_EXTENSION, NUMBER, SLOTS, XLA_VERSION
 
 
 def handler(address: int) -> int:
@@ -99,82 +93,18 @@ def worker(job_address: int) -> int:
     return 0
 
 
-def _reader(layout: np.dtype) -> Any:
-    """Return ``at(address, i)``, which gives structure number i of an array of them."""
-    record = from_dtype(layout)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address = builder.add(values[0], builder.mul(values[1], INT64(layout.itemsize)))
-        return builder.inttoptr(address, context.get_value_type(record))
-
-    return intrinsic(lambda typing, address, i: (record(types.int64, types.int64), emit))
-
-
-def _word(builder: Any, address: Any) -> Any:
-    return builder.inttoptr(address, INT64.as_pointer())
-
-
-@intrinsic
-def fetch_add(typing: Any, address: Any, amount: Any) -> Any:
-    """Add to a word that threads share, and return what it was."""
-    return types.int64(
-        types.int64, types.int64
-    ), lambda context, builder, signature, values: builder.atomic_rmw(
-        "add", _word(builder, values[0]), values[1], "seq_cst"
-    )
-
-
-@intrinsic
-def read(typing: Any, address: Any) -> Any:
-    """Read a word that threads share."""
-    return types.int64(
-        types.int64
-    ), lambda context, builder, signature, values: builder.load_atomic(
-        _word(builder, values[0]), "acquire", 8
-    )
-
-
-@intrinsic
-def call(typing: Any, function: Any, argument: Any) -> Any:
-    """Call a C function that takes one pointer."""
-    kind = ir.FunctionType(INT64, [INT64]).as_pointer()
-    return types.int64(
-        types.int64, types.int64
-    ), lambda context, builder, signature, values: builder.call(
-        builder.inttoptr(values[0], kind), values[1:]
-    )
-
-
-@intrinsic
-def stack_words(typing: Any) -> Any:
-    """The address of some words on this thread's stack."""
-    return types.int64(), lambda context, builder, signature, values: builder.ptrtoint(
-        cgutils.alloca_once(builder, ir.ArrayType(INT64, MOST_WORDS)), INT64
-    )
-
-
-def _address_of(symbol: str) -> Any:
-    """Return a function that gives the address of something that `library` has defined."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(INT64, [INT64])
-        return builder.ptrtoint(cgutils.get_or_insert_function(builder.module, kind, symbol), INT64)
-
-    return intrinsic(lambda typing: (types.int64(), emit))
-
-
-routine_table, worker_address = _address_of("jnn_routines"), _address_of("jnn_worker")
+routine_table, worker_address = address_of("jnn_routines"), address_of("jnn_worker")
 allocate = types.ExternalFunction("malloc", types.int64(types.int64))
 release = types.ExternalFunction("free", types.none(types.int64))
 give_way = types.ExternalFunction("sched_yield", types.int32())
 
-frame_at, buffer_at, api_at = (_reader(s.XLA[name]) for name in ("CallFrame", "Buffer", "Api"))
-extension_at, metadata_at = _reader(s.XLA["Metadata_Extension"]), _reader(s.XLA["Metadata"])
-request_at = _reader(s.XLA["ThreadPool_Schedule_Args"])
-destroy_at = _reader(s.XLA["Error_Destroy_Args"])
-plan_at, task_at, call_at, argument_at = map(_reader, (s.PLAN, s.TASK, s.CALL, s.ARGUMENT))
-job_at, slot_at, word_at = map(_reader, (s.JOB, s.SLOT, s.structure("value")))
-operand_at = _reader(s.structure(" ".join(s.OPERAND)))
+frame_at, buffer_at, api_at = (reader(s.XLA[name]) for name in ("CallFrame", "Buffer", "Api"))
+extension_at, metadata_at = reader(s.XLA["Metadata_Extension"]), reader(s.XLA["Metadata"])
+request_at = reader(s.XLA["ThreadPool_Schedule_Args"])
+destroy_at = reader(s.XLA["Error_Destroy_Args"])
+plan_at, task_at, call_at, argument_at = map(reader, (s.PLAN, s.TASK, s.CALL, s.ARGUMENT))
+job_at, slot_at, word_at = map(reader, (s.JOB, s.SLOT, s.structure("value")))
+operand_at = reader(s.structure(" ".join(s.OPERAND)))
 
 JOB_BYTES, PLAN_BYTES, OPERAND_BYTES = s.JOB.itemsize, s.PLAN.itemsize, 8 * len(s.OPERAND)
 REQUEST_BYTES = s.XLA["ThreadPool_Schedule_Args"].itemsize

@@ -31,7 +31,7 @@ def product(
         "widest": max(tiles),
         "bytes": plan.machine.vector_bytes,
     }
-    block.run("product", a, b, start, out, relu, once=False, **constants)
+    block.run("product", a, b, start, out, block.streams, relu, block.pace, once=False, **constants)
 
 
 def canvas(

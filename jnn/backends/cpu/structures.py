@@ -56,6 +56,11 @@ OPERAND = ("data", "end", "row_offsets", "term_offsets", "rows", "terms", "width
 """The words as which a routine gets an operand."""
 MOST_WORDS = 64
 
+STREAM = structure("next end")
+"""Addresses that the next block will use, and that the product has yet to fetch."""
+LINE = 64
+"""Bytes in a cache line."""
+
 JOB = structure("plan tasks next_task finished owners")
 """What the threads of one call share. The buffers' addresses follow it."""
 

@@ -98,41 +98,39 @@ class Memory:
     def load(self, address: Any, may_overrun: bool = False) -> Any:
         """Read a vector; or, if it may overrun the buffer and does, the lanes that are inside."""
         builder, stored, size = self.builder, self.kind.stored, self.kind.itemsize
-        address, value = builder.bitcast(address, stored.as_pointer()), cgutils.alloca_once(builder, stored)
-        left = builder.sub(self.end, builder.ptrtoint(address, INT64))
-        self._either(
-            builder.ashr(left, INT64(size.bit_length() - 1)) if may_overrun else None,
-            lambda: builder.store(builder.load(address, align=size), value),
-            lambda mask: builder.store(
-                self._masked("load", stored, address, INT32(1), mask, stored(None)), value
-            ),
-        )
+        address = builder.bitcast(address, stored.as_pointer())
+        if not may_overrun:
+            return builder.zext(builder.load(address, align=size), self.kind.vector.llvm)
+        value, place = cgutils.alloca_once(builder, stored), builder.ptrtoint(address, INT64)
+        inside = builder.icmp_signed("<=", place, builder.sub(self.end, INT64(size * self.lanes)))
+        with builder.if_else(inside, likely=True) as (then, otherwise):
+            with then:
+                builder.store(builder.load(address, align=size), value)
+            with otherwise:
+                mask = self._first(builder.sdiv(builder.sub(self.end, place), INT64(size)))
+                lanes = self._masked("load", stored, address, INT32(1), mask, stored(None))
+                builder.store(lanes, value)
         return builder.zext(builder.load(value), self.kind.vector.llvm)
 
     def store(self, address: Any, value: Any, count: Any = None) -> None:
         """Write a whole vector, or its first ``count`` lanes."""
-        builder, stored = self.builder, self.kind.stored
+        builder, stored, size = self.builder, self.kind.stored, self.kind.itemsize
         address, value = builder.bitcast(address, stored.as_pointer()), builder.trunc(value, stored)
-        self._either(
-            count,
-            lambda: builder.store(value, address, align=self.kind.itemsize),
-            lambda mask: self._masked("store", ir.VoidType(), value, address, INT32(1), mask),
-        )
-
-    def _either(self, count: Any, whole: Callable[[], Any], masked: Callable[[Any], Any]) -> None:
-        """Mask only where it is needed. Even on AVX-512, masks slow down streams from memory."""
-        builder = self.builder
         if count is None:
-            whole()
+            builder.store(value, address, align=size)
             return
-        is_whole = builder.icmp_signed(">=", count, INT64(self.lanes))
-        with builder.if_else(is_whole, likely=True) as (then, otherwise):
-            with then:
-                whole()
-            with otherwise:
-                numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
-                limit = splat(builder, builder.trunc(count, INT32), self.lanes)
-                masked(builder.icmp_signed("<", numbers, limit))
+        # Even on AVX-512 masks slow down streams from memory, so whole vectors do without.
+        with builder.if_else(builder.icmp_signed(">=", count, INT64(self.lanes))) as (whole, part):
+            with whole:
+                builder.store(value, address, align=size)
+            with part:
+                self._masked("store", ir.VoidType(), value, address, INT32(1), self._first(count))
+
+    def _first(self, count: Any) -> Any:
+        """A mask of the first ``count`` lanes."""
+        numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
+        limit = splat(self.builder, self.builder.trunc(count, INT32), self.lanes)
+        return self.builder.icmp_signed("<", numbers, limit)
 
     def _masked(self, verb: str, result: Any, *arguments: Any) -> Any:
         name = f"llvm.masked.{verb}.v{self.lanes}{self.kind.stored.element.intrinsic_name}.p0"
@@ -142,7 +140,9 @@ class Memory:
 
     def _entry(self, table: Any, index: Any) -> Any:
         entry = self.moved(self.builder.inttoptr(table, INT32.as_pointer()), index)
-        return self.builder.sext(self.builder.load(entry), INT64)
+        value = self.builder.load(entry)
+        value.set_metadata("invariant.load", self.builder.module.add_metadata([]))
+        return self.builder.sext(value, INT64)
 
 
 def _indexed(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Memory, Any, Any]:
