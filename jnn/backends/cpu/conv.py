@@ -67,9 +67,7 @@ def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: Conv
         dz = steps.gradient(
             block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
         )
-        method.add_dweight(block, block.of(images), dz, sums)
-        if settings.bias:
-            block.run("total", dz("ttcc"), columns("cc"), columns("cc"))
+        method.add_dparams(block, block.of(images), dz, sums, columns if settings.bias else None)
 
     for block in plan.stage(channels, 16, 8 * math.prod(all_sums.shape) / plan.lanes):
         parts = block.of(all_sums, 2)
@@ -95,7 +93,8 @@ def conv_image_dparams(
             block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
         )
         sums = block.scratch(method.sums_shape)[0]
-        method.add_dweight(block, block.of(images), dz, sums, add=False)
+        block.fill(sums)
+        method.add_dparams(block, block.of(images), dz, sums, None)
         method.dweight(block, sums, block.of(dweight)[0])
         block.run("total", dz[..., :features]("tttc"), None, block.of(dbias)())
     return plan.run()

@@ -26,7 +26,6 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
     if rows * terms * columns < FEWEST_PRODUCTS or min(rows, terms) < FEWEST_ROWS:
         raise Declined
     out = plan.output((rows, columns))
-    start = biases and biases.broadcast(out.shape)
     work = rows * (terms + 4) * plan.whole(columns) / plan.lanes
     panel = max(plan.machine.tiles) * plan.lanes
 
@@ -38,20 +37,18 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
                 block.run("transpose", block.of(right)(), own())
             else:
                 own = padded(block, block.of(right, 1))
-            first = start and block.of(start, 1)()
-            product(block, left("rt"), own("tc"), block.of(out, 1)(), first, settings.relu)
+            product(block, left("rt"), own("tc"), block.of(out, 1)(), block.of(biases), relu=settings.relu)
     elif terms > 8 * max(rows, BLOCK_TERMS) and settings.transpose_a and not settings.transpose_b:
         # A long sum, as over the pixels of a batch: each thread takes terms.
         stage = plan.stage(terms, BLOCK_TERMS, work)
         sums, all_sums = stage.sums(out.shape)
         for block in stage:
             own = padded(block, block.of(right))
-            product(block, block.of(left, 1)("rt"), own("tc"), sums(), sums())
+            product(block, block.of(left, 1)("rt"), own("tc"), sums(), add=True)
         for block in plan.stage(rows, BLOCK_ROWS, math.prod(all_sums.shape) / plan.lanes):
             block.run("total", block.of(all_sums, 1)("trc"), None, block.of(out)())
     else:
         right = transposed(plan, right[None])[0] if settings.transpose_b else widened(plan, right)
         for block in plan.stage(rows, BLOCK_ROWS, work):
-            first = start and block.of(start)()
-            product(block, block.of(left)("rt"), right("tc"), block.of(out)(), first, settings.relu)
+            product(block, block.of(left)("rt"), right("tc"), block.of(out)(), biases, relu=settings.relu)
     return plan.run()

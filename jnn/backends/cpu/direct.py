@@ -42,7 +42,7 @@ class Direct:
 
     @property
     def sums_shape(self) -> tuple[int, ...]:
-        """Of what `add_dweight` adds to: (taps, C, F padded)."""
+        """Of what `add_dparams` adds to: (taps, C, F padded)."""
         return math.prod(self.window.size), self.channels, self.plan.whole(self.features)
 
     def weights(self, weight: View) -> View:
@@ -52,14 +52,13 @@ class Direct:
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
     ) -> None:
-        z = z[..., : self.features]
-        start = bias and bias.broadcast(z.shape)()
-        product(block, self._windows(block, x)("rrrttt"), weights("tc"), z(), start, relu)
+        product(block, self._windows(block, x)("rrrttt"), weights("tc"), z(), bias, relu=relu)
 
-    def add_dweight(self, block: Block, x: View, dz: View, sums: View, add: bool = True) -> None:
-        product(
-            block, self._windows(block, x)("tttrrr"), dz("tttc"), sums(), sums() if add else None
-        )
+    def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
+        """Add to the sums for dW, and to ``lines`` (W, F padded), whose own sum is db."""
+        product(block, self._windows(block, x)("tttrrr"), dz("tttc"), sums(), add=True)
+        if lines:
+            block.run("total", dz("ttcc"), lines("cc"), lines("cc"))
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         """Turn some channels' sums into their dW."""
@@ -77,7 +76,7 @@ class Direct:
             # Down each column, so that one row of the product does not wait for the last one's sum.
             out = whole.windows(window.size, window.stride, window.out).transpose(0, 2, 1, 3, 4, 5)
             dz = dz[..., : self.features].transpose(0, 2, 1, 3)
-            product(block, dz("rrrt"), weights("stc"), out("rrrscc"), out("rrrscc"))
+            product(block, dz("rrrt"), weights("stc"), out("rrrscc"), add=True)
 
     def _windows(self, block: Block, x: View) -> View:
         window = self.window

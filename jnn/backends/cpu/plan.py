@@ -183,15 +183,17 @@ class Plan:
                 return (0 if given is None else s.NUMBER, 0, given or 0, *[0] * 8)
             if max(given.rows.max(), given.terms.max(), given.width) >= 2**31:
                 raise Declined
-            view, tables = given.view, (given.rows, given.terms)
+            view = given.view
             start, per_repeat = view.cells.ctypes.data - view.origin, given.repeats[:2][-1]
             steps = start, view.per_part, view.per_block, per_repeat
             return (
                 list(buffers).index(view.buffer),
                 buffers[view.buffer].size * view.dtype.itemsize,
                 *(step * view.dtype.itemsize for step in steps),
-                *(put(table, np.int32) for table in tables),
-                *map(len, tables),
+                put(np.append(given.rows, [given.rows[-1]] * s.OVERHANG), np.int32),
+                put(given.terms, np.int32),
+                len(given.rows),
+                len(given.terms),
                 given.width,
             )
 
@@ -278,19 +280,20 @@ class Block:
         )
 
     def run(
-        self, name: str, *given: Operand | int | None, once: bool = False, **constants: Any
+        self, name: str, *given: Operand | int | None, once: bool = False, ragged: bool = False, **constants: Any
     ) -> None:
         """Call a function of `routines`. None is an operand that is left out."""
-        plan = self.plan
+        plan, operands = self.plan, [each for each in given if isinstance(each, Operand)]
+        ragged = ragged or any(each.width % plan.lanes for each in operands)
 
         def kind(each: Operand | int | None) -> Any:
             if isinstance(each, int):
                 return None
             dtype = plan.dtype if each is None else each.view.dtype
-            return dtype.name, plan.lanes
+            return dtype.name, plan.lanes, ragged
 
         number = library.routine(name, [*map(kind, given), *constants.values()])
-        repeats = max(len(each.repeats) for each in given if isinstance(each, Operand))
+        repeats = max(len(each.repeats) for each in operands)
         self.stage.calls.append((number, self.first, self.last, once, repeats, given))
 
     def each(

@@ -10,7 +10,7 @@ from typing import Any
 from jnn.backends.cpu.addresses import prefetch, reader
 from jnn.backends.cpu.structures import LINE, STREAM
 from jnn.backends.cpu.tiles import product_tile, transform_tile, transpose_tile
-from jnn.backends.cpu.vectors import where
+from jnn.backends.cpu.vectors import beats, where
 
 Operand = Any
 stream_at = reader(STREAM)
@@ -22,22 +22,23 @@ PANEL_BYTES = 24 << 10
 def product(
     a: Operand,
     b: Operand,
-    start: Operand,
+    bias: Operand,
     out: Operand,
     streams: Operand,
+    add: int,
     relu: int,
     pace: int,
     tiles: str,
     widest: int,
     vector_bytes: int,
 ) -> None:
-    """out[r, c] = start[r, c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
+    """out[r, c] = bias[c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
 
-    Rows are finished one after another, so with ``start`` = ``out`` overlapping rows add up.
+    With ``add`` that is added to out, a row at a time, so rows may overlap.
     Arithmetic leaves the memory idle, so meanwhile it fetches ``streams``, at ``pace`` lines for
     each 1,024 terms of a tile's vector.
     """
-    column = 0
+    column, unfinished = 0, 0
     while column < out.width:
         left = (out.width - column + out.lanes - 1) // out.lanes
         panels = (left + widest - 1) // widest
@@ -45,19 +46,19 @@ def product(
         passes = a.terms * vectors * vector_bytes // PANEL_BYTES + 1
         for step in range(passes):
             first, last = a.terms * step // passes, a.terms * (step + 1) // passes
-            so_far, rectify = out if step else start, relu != 0 and last == a.terms
+            adding, rectify = add != 0 or step > 0, relu != 0 and last == a.terms
             row = 0
             while row < out.rows:
                 row += product_tile(
-                    a, b, so_far, out, row, column, vectors, first, last, rectify, tiles
+                    a, b, bias, out, row, column, vectors, first, last, adding, rectify, tiles
                 )
-                for i in range(streams.rows):
-                    stream = stream_at(streams.data, i)
-                    if stream.next < stream.end:
-                        for _ in range((last - first) * vectors * pace // 1024 + 1):
-                            prefetch(stream.next)
-                            stream.next += LINE
-                        break
+                if unfinished < streams.rows:
+                    stream = stream_at(streams.data, unfinished)
+                    stop = min(stream.next + ((last - first) * vectors * pace // 1024 + 1) * LINE, stream.end)
+                    for address in range(stream.next, stop, LINE):
+                        prefetch(address)
+                    stream.next = stop
+                    unfinished += stop == stream.end
         column += vectors * out.lanes
 
 
@@ -115,22 +116,19 @@ def relu_backward(y: Operand, dy: Operand, dz: Operand) -> None:
             dz[r, c] = where(y[r, c] <= 0, 0, dy[r, c])
 
 
-def max_pool(z: Operand, y: Operand, passed: Operand, relu: int, all_ties: int, size: int) -> None:
+def max_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int, all_ties: bool) -> None:
     """y = the largest term, or NaN if there is one. Bit t of ``passed`` is set if term t won."""
     for r in range(y.rows):
         for c in range(0, y.width, y.lanes):
-            best = z[r, 0, c]
+            best, winners = z[r, 0, c], passed.zero | 1
             for t in range(1, size):
                 value = z[r, t, c]
-                best = where((value > best) | (value != value), value, best)
-            winners = passed.zero
-            for t in range(size - 1, -1, -1):
-                value = z[r, t, c]
-                claimed = (winners & -all_ties) | 1 << t
-                winners = where((value == best) | (value != value), claimed, winners)
-            if relu:
-                winners, best = where(best <= 0, 0, winners), where(best <= 0, 0, best)
-            y[r, c], passed[r, c] = best, winners
+                if all_ties:
+                    winners = where(beats(best, value), winners, winners | 1 << t)
+                winners = where(beats(value, best), 1 << t, winners)
+                best = where(beats(value, best), value, best)
+            stopped = (best <= 0) & (relu != 0)
+            y[r, c], passed[r, c] = where(stopped, 0, best), where(stopped, 0, winners)
 
 
 def avg_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int) -> None:

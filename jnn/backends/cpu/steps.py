@@ -19,10 +19,11 @@ def product(
     a: Operand,
     b: Operand,
     out: Operand,
-    start: Operand | None = None,
+    bias: View | None = None,
+    add: bool = False,
     relu: bool = False,
 ) -> None:
-    """out = start + a b, for a (rows, terms) and b (terms, columns padded to whole vectors)."""
+    """out = a b + bias, or out += that, for a (rows, terms) and b (terms, columns padded to whole vectors)."""
     plan, tiles = block.plan, block.plan.machine.tiles
     assert (len(a.rows), len(a.terms)) == (len(out.rows), len(b.terms))
     assert b.width >= plan.whole(out.width)
@@ -31,7 +32,7 @@ def product(
         "widest": max(tiles),
         "bytes": plan.machine.vector_bytes,
     }
-    block.run("product", a, b, start, out, block.streams, relu, block.pace, once=False, **constants)
+    block.run("product", a, b, bias and bias(), out, block.streams, add, relu, block.pace, ragged=True, **constants)
 
 
 def canvas(
@@ -112,7 +113,7 @@ def finish(block: Block, tail: Tail, z: View, skip: View | None, y: View, passed
     operands = z.windows(window.size, window.stride, window.out)("rrrttc"), y(), passed()
     size = math.prod(window.size)
     if is_max:
-        block.run("max_pool", *operands, tail.relu, tail.all_ties, size=size)
+        block.run("max_pool", *operands, tail.relu, size=size, all_ties=tail.all_ties)
     else:
         block.run("avg_pool", *operands, tail.relu, size=size)
 

@@ -26,13 +26,14 @@ def product_tile(
     typing: Any,
     a: Any,
     b: Any,
-    start: Any,
+    bias: Any,
     out: Any,
     row: Any,
     column: Any,
     vectors: Any,
     first: Any,
     last: Any,
+    add: Any,
     relu: Any,
     tiles: Any,
 ) -> Any:
@@ -61,7 +62,7 @@ def product_tile(
         builder.position_at_end(end)
         return chosen
 
-    return types.int64(a, b, start, out, *[types.int64] * 5, types.boolean, tiles), emit
+    return types.int64(a, b, bias, out, *[types.int64] * 5, *[types.boolean] * 2, tiles), emit
 
 
 def _multiply(
@@ -70,22 +71,30 @@ def _multiply(
     width: int,
     a: Memory,
     b: Memory,
-    start: Memory,
+    bias: Memory,
     out: Memory,
     row: Any,
     column: Any,
     first: Any,
     last: Any,
+    add: Any,
     relu: Any,
 ) -> None:
+    # The tables repeat their last row, so a tile that hangs over the end computes that row again.
     lanes, zero = out.lanes, out.kind.vector.llvm(None)
     rows = [builder.add(row, INT64(i)) for i in range(height)]
-    exists = [builder.icmp_signed("<", r, a.rows) for r in rows]
-    # A row past the end repeats the tile's first, and is not written.
-    a_rows = [a.row(builder.select(real, r, row)) for real, r in zip(exists, rows, strict=True)]
-    b_panel = b.moved(b.data, column)
+    places = [builder.add(column, INT64(v * lanes)) for v in range(width)]
+    a_rows, b_panel = [a.row(r) for r in rows], b.moved(b.data, column)
 
-    sums = [[cgutils.alloca_once_value(builder, zero) for _ in range(width)] for _ in rows]
+    is_biased = builder.icmp_signed(">", bias.rows, first)  # it has a row, and first is 0
+    sums = [[cgutils.alloca_once(builder, zero.type) for _ in places] for _ in rows]
+    for place, totals in zip(places, zip(*sums, strict=True), strict=True):
+        start = cgutils.alloca_once_value(builder, zero)
+        with builder.if_then(is_biased):
+            builder.store(bias.load_inside(bias.moved(bias.data, place), place), start)
+        for total in totals:
+            builder.store(builder.load(start), total)
+
     with cgutils.for_range(builder, last, start=first) as loop:
         a_term, b_row = a.term(loop.index), b.moved(b_panel, b.term(loop.index))
         b_vectors = [b.load(b.moved(b_row, v * lanes)) for v in range(width)]
@@ -95,22 +104,25 @@ def _multiply(
                 term = builder.fmul(factor, vector, flags=FUSED)
                 builder.store(builder.fadd(builder.load(total), term, flags=FUSED), total)
 
-    places = [builder.add(column, INT64(v * lanes)) for v in range(width)]
-    counts = [None] * (width - 1) + [builder.sub(out.width, places[-1])]
     floor = builder.select(relu, zero, zero.type([-np.inf] * lanes))
-    has_start = builder.icmp_signed(">", start.rows, INT64(0))
-    for real, r, row_sums in zip(exists, rows, sums, strict=True):
-        with builder.if_then(real, likely=True):
-            with builder.if_then(has_start):
-                address = start.row(r)
-                for total, place, count in zip(row_sums, places, counts, strict=True):
-                    before = start.load(start.moved(address, place), count is not None)
-                    builder.store(builder.fadd(builder.load(total), before), total)
-            address = out.row(r)
-            for total, place, count in zip(row_sums, places, counts, strict=True):
-                value = builder.load(total)
-                value = builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
-                out.store(out.moved(address, place), value, count)
+
+    def write(r: Any, row_sums: list[Any], last_mask: Any, adding: bool) -> None:
+        masks = [None] * (width - 1) + [last_mask]
+        for total, place, mask in zip(row_sums, places, masks, strict=True):
+            address, value = out.moved(out.row(r), place), builder.load(total)
+            value = builder.fadd(value, out.load(address, mask)) if adding else value
+            value = builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
+            out.store(address, value, mask)
+
+    for mask in out.masks(places[-1]):
+        with builder.if_else(add) as (adding, replacing):
+            with adding:
+                for r, row_sums in zip(rows, sums, strict=True):
+                    with builder.if_then(builder.icmp_signed("<", r, out.rows), likely=True):
+                        write(r, row_sums, mask, True)
+            with replacing:
+                for r, row_sums in zip(rows, sums, strict=True):
+                    write(r, row_sums, mask, False)
 
 
 @intrinsic(prefer_literal=True)
@@ -184,12 +196,9 @@ def transpose_tile(typing: Any, x: Any, y: Any, row: Any, column: Any) -> Any:
         (x, y), (row, column) = _operands(builder, signature, values, 2), values[2:]
         lanes, half = x.lanes, x.lanes // 2
 
-        def existing(of: Memory, first: Any, i: int) -> Any:
-            """Row ``first + i``, or the last row if there are not so many."""
-            wanted, last = builder.add(first, INT64(i)), builder.sub(of.rows, INT64(1))
-            return of.row(builder.select(builder.icmp_signed("<", wanted, last), wanted, last))
-
-        square = [x.load(x.moved(existing(x, row, i), column), True) for i in range(lanes)]
+        # The tables repeat their last row, so the square may hang over the end of either.
+        sources = (x.moved(x.row(builder.add(row, INT64(i))), column) for i in range(lanes))
+        square = [x.load_inside(address, column) for address in sources]
         orders = np.arange(2 * lanes).reshape(2, 2, half).transpose(1, 2, 0).reshape(2, lanes)
         for _ in range(lanes.bit_length() - 1):  # interleave the two halves, log₂(lanes) times
             square = [
@@ -198,6 +207,6 @@ def transpose_tile(typing: Any, x: Any, y: Any, row: Any, column: Any) -> Any:
                 for order in orders.tolist()
             ]
         for i in reversed(range(lanes)):  # so that the last row's own values are written last
-            y.store(y.moved(existing(y, column, i), row), square[i])
+            y.store(y.moved(y.row(builder.add(column, INT64(i))), row), square[i])
 
     return types.none(x, y, types.int64, types.int64), emit

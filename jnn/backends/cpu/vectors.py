@@ -6,7 +6,7 @@ nothing may move from one lane to another.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,12 @@ class Vector(types.Type):
 
 
 class Operand(types.Type):
-    """Unsigned integers of any size are read as 32 bits."""
+    """Unless it is ``ragged``, its width is whole vectors. Unsigned integers are read as 32 bits."""
 
-    def __init__(self, dtype: str, lanes: int) -> None:
-        super().__init__(f"{dtype}x{lanes}[]")
+    def __init__(self, dtype: str, lanes: int, ragged: bool) -> None:
+        super().__init__(f"{dtype}x{lanes}[{ragged}]")
         self.vector = Vector(dtype if dtype in FLOATS else "bits", lanes)
-        self.itemsize = np.dtype(dtype).itemsize
+        self.itemsize, self.ragged = np.dtype(dtype).itemsize, ragged
         self.stored = ir.VectorType(FLOATS.get(dtype) or ir.IntType(8 * self.itemsize), lanes)
 
 
@@ -95,42 +95,50 @@ class Memory:
     def moved(self, address: Any, offset: Any) -> Any:
         return self.builder.gep(address, [INT64(offset) if isinstance(offset, int) else offset])
 
-    def load(self, address: Any, may_overrun: bool = False) -> Any:
-        """Read a vector; or, if it may overrun the buffer and does, the lanes that are inside."""
-        builder, stored, size = self.builder, self.kind.stored, self.kind.itemsize
+    def load(self, address: Any, mask: Any = None) -> Any:
+        builder, stored = self.builder, self.kind.stored
         address = builder.bitcast(address, stored.as_pointer())
-        if not may_overrun:
-            return builder.zext(builder.load(address, align=size), self.kind.vector.llvm)
-        value, place = cgutils.alloca_once(builder, stored), builder.ptrtoint(address, INT64)
-        inside = builder.icmp_signed("<=", place, builder.sub(self.end, INT64(size * self.lanes)))
-        with builder.if_else(inside, likely=True) as (then, otherwise):
-            with then:
-                builder.store(builder.load(address, align=size), value)
-            with otherwise:
-                mask = self._first(builder.sdiv(builder.sub(self.end, place), INT64(size)))
-                lanes = self._masked("load", stored, address, INT32(1), mask, stored(None))
-                builder.store(lanes, value)
-        return builder.zext(builder.load(value), self.kind.vector.llvm)
+        if mask is None:
+            value = builder.load(address, align=self.kind.itemsize)
+        else:
+            value = self._masked("load", stored, address, INT32(1), mask, stored(None))
+        return builder.zext(value, self.kind.vector.llvm)
 
-    def store(self, address: Any, value: Any, count: Any = None) -> None:
-        """Write a whole vector, or its first ``count`` lanes."""
-        builder, stored, size = self.builder, self.kind.stored, self.kind.itemsize
+    def store(self, address: Any, value: Any, mask: Any = None) -> None:
+        builder, stored = self.builder, self.kind.stored
         address, value = builder.bitcast(address, stored.as_pointer()), builder.trunc(value, stored)
-        if count is None:
-            builder.store(value, address, align=size)
-            return
-        # Even on AVX-512 masks slow down streams from memory, so whole vectors do without.
-        with builder.if_else(builder.icmp_signed(">=", count, INT64(self.lanes))) as (whole, part):
-            with whole:
-                builder.store(value, address, align=size)
-            with part:
-                self._masked("store", ir.VoidType(), value, address, INT32(1), self._first(count))
+        if mask is None:
+            builder.store(value, address, align=self.kind.itemsize)
+        else:
+            self._masked("store", ir.VoidType(), value, address, INT32(1), mask)
 
-    def _first(self, count: Any) -> Any:
-        """A mask of the first ``count`` lanes."""
-        numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
-        limit = splat(self.builder, self.builder.trunc(count, INT32), self.lanes)
-        return self.builder.icmp_signed("<", numbers, limit)
+    def load_inside(self, address: Any, column: Any) -> Any:
+        """Read the vector at ``column``, with a mask only if it would leave the buffer."""
+        builder = self.builder
+        last = builder.sub(self.end, INT64(self.kind.itemsize * self.lanes))
+        value = cgutils.alloca_once(builder, self.kind.vector.llvm)
+        for mask in self.masks(column, builder.icmp_signed("<=", builder.ptrtoint(address, INT64), last)):
+            builder.store(self.load(address, mask), value)
+        return builder.load(value)
+
+    def masks(self, column: Any, whole: Any = None) -> Iterator[Any]:
+        """Branch on whether the vector at ``column`` is ``whole``, and yield each branch's mask.
+
+        Even on AVX-512 masks slow down streams from memory, so a whole vector has None.
+        """
+        builder = self.builder
+        if not self.kind.ragged:
+            yield None
+            return
+        count = builder.sub(self.width, column)
+        whole = whole or builder.icmp_signed(">=", count, INT64(self.lanes))
+        with builder.if_else(whole, likely=True) as (then, otherwise):
+            with then:
+                yield None
+            with otherwise:
+                numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
+                limit = splat(builder, builder.trunc(count, INT32), self.lanes)
+                yield builder.icmp_signed("<", numbers, limit)
 
     def _masked(self, verb: str, result: Any, *arguments: Any) -> Any:
         name = f"llvm.masked.{verb}.v{self.lanes}{self.kind.stored.element.intrinsic_name}.p0"
@@ -149,7 +157,7 @@ def _indexed(context: Any, builder: Any, signature: Any, values: Any) -> tuple[M
     x = Memory(builder, signature.args[0], values[0])
     row, *term, column = cgutils.unpack_tuple(builder, values[1])
     address = x.moved(x.row(row), x.term(*term)) if term else x.row(row)
-    return x, x.moved(address, column), builder.sub(x.width, column)
+    return x, x.moved(address, column), column
 
 
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, wanted: Vector) -> Any:
@@ -172,8 +180,8 @@ def _type_read(context: Any) -> Any:
 
 @lower_builtin(operator.getitem, Operand, types.BaseTuple)
 def _read(*call: Any) -> Any:
-    x, address, _ = _indexed(*call)
-    return x.load(address, may_overrun=True)
+    x, address, column = _indexed(*call)
+    return x.load_inside(address, column)
 
 
 @type_callable(operator.setitem)
@@ -183,10 +191,10 @@ def _type_write(context: Any) -> Any:
 
 @lower_builtin(operator.setitem, Operand, types.BaseTuple, types.Any)
 def _write(context: Any, builder: Any, signature: Any, values: Any) -> None:
-    x, address, count = _indexed(context, builder, signature, values)
-    x.store(
-        address, _as_vector(context, builder, values[2], signature.args[2], x.kind.vector), count
-    )
+    x, address, column = _indexed(context, builder, signature, values)
+    value = _as_vector(context, builder, values[2], signature.args[2], x.kind.vector)
+    for mask in x.masks(column):
+        x.store(address, value, mask)
 
 
 def _define(operators: list[Any], emit: Callable[..., Any], element: str | None = None) -> None:
@@ -217,9 +225,17 @@ _define([operator.truediv], lambda b, x, y: b.fdiv(x, y))
 _define([operator.or_], lambda b, x, y: b.or_(x, y))
 _define([operator.and_], lambda b, x, y: b.and_(x, y))
 _define([operator.le], lambda b, x, y: b.fcmp_ordered("<=", x, y), "bool")
-_define([operator.gt], lambda b, x, y: b.fcmp_ordered(">", x, y), "bool")
-_define([operator.eq], lambda b, x, y: b.fcmp_ordered("==", x, y), "bool")
-_define([operator.ne], lambda b, x, y: b.fcmp_unordered("!=", x, y), "bool")
+
+
+@intrinsic
+def beats(typing: Any, x: Vector, y: Vector) -> Any:
+    """Where x > y, with NaN as larger than any number and equal to itself."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, y = values
+        return builder.and_(builder.fcmp_unordered(">", x, y), builder.fcmp_ordered("ord", y, y))
+
+    return Vector("bool", x.lanes)(x, y), emit
 
 
 @intrinsic

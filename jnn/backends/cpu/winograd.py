@@ -95,13 +95,14 @@ class Winograd(Direct):
                 block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
             _transform(block, self.matrices[0], m("trc"), outputs[tiles])
 
-    def add_dweight(self, block: Block, x: View, dz: View, sums: View, add: bool = True) -> None:
+    def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)
         for tiles, v, dm in self._chunks(block):
             _transform(block, self.matrices[1], inputs[tiles], v("trc"))
             _transform(block, self.matrices[0].T, outputs[tiles], dm("trc"))
-            start = sums("src") if add or tiles.start else None
-            product(block, v[..., : self.channels]("str"), dm("stc"), sums("src"), start)
+            product(block, v[..., : self.channels]("str"), dm("stc"), sums("src"), add=True)
+            if lines:
+                block.run("total", dm[self.side + 1]("tc"), lines[0](), lines[0]())
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         with cropped(block, dweight) as wide:
