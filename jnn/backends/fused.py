@@ -95,9 +95,7 @@ class FusedConv(Fused):
     def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
         """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
         passed, _, x = saved
-        each = conv_image_dparams(
-            x, params["weight"], passed, dy, self.settings(params, self.tail)
-        )
+        each = conv_image_dparams(x, params["weight"], passed, dy, self.settings(params, self.tail))
         return {name: d.sum(tuple(range(x.ndim - 3))) for name, d in _named(*each).items()}
 
     def settings(self, params: Params, tail: Tail) -> ConvSettings:

@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jnn.backends.cpu.structures import MOST_WORDS
-from jnn.backends.cpu.vectors import INT32, INT64
+from jnn.backends.cpu.vectors import INT64
 
 
 def reader(layout: np.dtype) -> Any:
@@ -74,17 +74,3 @@ def address_of(symbol: str) -> Any:
         return builder.ptrtoint(cgutils.get_or_insert_function(builder.module, kind, symbol), INT64)
 
     return intrinsic(lambda typing: (types.int64(), emit))
-
-
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start bringing a line into the second-level cache. This is safe at any address."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        arguments = _word(builder, values[0]), INT32(0), INT32(2), INT32(1)
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
-        )
-
-    return types.none(types.int64), emit

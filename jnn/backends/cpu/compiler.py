@@ -54,4 +54,9 @@ def object_code(name: str, kinds: list[Any], symbol: str, target: Any) -> bytes:
     name = inner.name
     module.link_in(entry)
     module.get_function(name).linkage = "internal"  # another process may have used the same name
-    return target.emit_object(module)
+    # LLVM's scheduler would load all of a tile's factors first, and then run out of registers.
+    binding.set_option("jnn", "-enable-misched=false")
+    try:
+        return target.emit_object(module)
+    finally:
+        binding.set_option("jnn", "-enable-misched=true")

@@ -6,6 +6,7 @@ from typing import Any
 from jax import Array
 
 from jnn.backends.cpu import steps
+from jnn.backends.cpu.banded import Banded
 from jnn.backends.cpu.direct import Direct
 from jnn.backends.cpu.plan import Plan
 from jnn.backends.cpu.winograd import POINTS, Winograd
@@ -21,12 +22,17 @@ def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) 
         plan.input(skip, *z_shape),
         plan.input(bias),
     )
-    weights = method.weights(plan.input(weight, -1, *weight.shape[-2:]))
+    weights, biases = method.prepare(plan.input(weight, -1, *weight.shape[-2:]), biases)
     y, passed = steps.tail_outputs(plan, tail, z_shape)
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(images, skips, y, passed)
         own = block.of(y)
-        if type(method) is Direct and tail.pool is None and skip is None:
+        if (
+            not isinstance(method, Winograd)
+            and method.extent[:2] == z_shape[1:3]
+            and tail.pool is None
+            and skip is None
+        ):
             method.forward(block, block.of(images), weights, biases, own, tail.relu)
             continue
         whole, z = steps.canvas(block, (block.size, *z_shape[1:]), method.extent)
@@ -36,7 +42,7 @@ def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) 
 
 
 def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
-    plan, method, z_shape = _begin(x, weight, settings)
+    plan, method, z_shape = _begin(x, weight, settings, for_dx=True)
     weights = method.transposed_weights(plan.input(weight, -1, *weight.shape[-2:]))
     gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
     dx = plan.output((method.images, *x.shape[-3:]))
@@ -61,7 +67,7 @@ def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: Conv
 
     stage = plan.stage(method.images, method.block, method.work)
     sums, all_sums = stage.sums(method.sums_shape)
-    columns, all_columns = stage.sums((method.extent[1], plan.whole(features)))
+    columns, all_columns = stage.sums((*method.extent, plan.whole(features))[1:3])
     for block in stage:
         block.fetch_next(gate, dys, images)
         dz = steps.gradient(
@@ -100,7 +106,7 @@ def conv_image_dparams(
     return plan.run()
 
 
-def cheapest(x: Array, weight: Array, settings: ConvSettings) -> Direct:
+def cheapest(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False) -> Direct:
     """The method with the least work, on a new plan."""
     height, width, channels, features = weight.shape
     window = Window.over(x.shape, (height, width), settings.stride, settings.padding)
@@ -108,11 +114,16 @@ def cheapest(x: Array, weight: Array, settings: ConvSettings) -> Direct:
     methods = [Direct(*problem)]
     if height == width > 1 and window.stride == (1, 1) and not settings.exact_ties:
         methods += [Winograd(*problem, side) for side in range(height + 1, len(POINTS) + 2)]
+    if not (for_dx or settings.exact_ties):
+        fewest = problem[0].lanes // math.gcd(features, problem[0].lanes)  # that fill whole vectors
+        methods += [Banded(*problem, cell) for cell in (fewest, 2 * fewest) if cell > 1]
     # The usual tile is preferred, since each other one is more to compile.
     return min(methods, key=lambda m: m.work * (1 if getattr(m, "side", 6) == 6 else 1.1))
 
 
-def _begin(x: Array, weight: Array, settings: ConvSettings) -> tuple[Plan, Direct, tuple[int, ...]]:
+def _begin(
+    x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False
+) -> tuple[Plan, Direct, tuple[int, ...]]:
     """Return the plan, the method, and the shape of z."""
-    method = cheapest(x, weight, settings)
+    method = cheapest(x, weight, settings, for_dx)
     return method.plan, method, (method.images, *method.window.out, method.features)

@@ -37,7 +37,14 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
                 block.run("transpose", block.of(right)(), own())
             else:
                 own = padded(block, block.of(right, 1))
-            product(block, left("rt"), own("tc"), block.of(out, 1)(), block.of(biases), relu=settings.relu)
+            product(
+                block,
+                left("rt"),
+                own("tc"),
+                block.of(out, 1)(),
+                block.of(biases),
+                relu=settings.relu,
+            )
     elif terms > 8 * max(rows, BLOCK_TERMS) and settings.transpose_a and not settings.transpose_b:
         # A long sum, as over the pixels of a batch: each thread takes terms.
         stage = plan.stage(terms, BLOCK_TERMS, work)
@@ -50,5 +57,12 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
     else:
         right = transposed(plan, right[None])[0] if settings.transpose_b else widened(plan, right)
         for block in plan.stage(rows, BLOCK_ROWS, work):
-            product(block, block.of(left)("rt"), right("tc"), block.of(out)(), biases, relu=settings.relu)
+            product(
+                block,
+                block.of(left)("rt"),
+                right("tc"),
+                block.of(out)(),
+                biases,
+                relu=settings.relu,
+            )
     return plan.run()

@@ -11,6 +11,7 @@ from jnn.backends.cpu.plan import Block, Plan, View
 from jnn.backends.cpu.steps import block_of, cropped, padded, product
 from jnn.layers.window import Window
 
+NARROW = 1.8, 2.25
 BLOCK_PIXELS = 256
 """Small images go through several at a time, so that each weight serves about so many outputs."""
 
@@ -25,11 +26,9 @@ class Direct:
 
     @property
     def work(self) -> float:
-        """Vector operations in one of the three products."""
+        """Vector operations in the forward product. dW and dx take about as many."""
         pixels, taps = math.prod(self.window.out), math.prod(self.window.size)
-        return (
-            self.images * pixels * (taps * self.channels + 4) * -(-self.features // self.plan.lanes)
-        )
+        return self.images * pixels * self._row_work(taps * self.channels)
 
     @property
     def block(self) -> int:
@@ -45,9 +44,9 @@ class Direct:
         """Of what `add_dparams` adds to: (taps, C, F padded)."""
         return math.prod(self.window.size), self.channels, self.plan.whole(self.features)
 
-    def weights(self, weight: View) -> View:
-        """Prepare a weight (taps, C, F) for `forward`."""
-        return widened(self.plan, weight.reshape(-1, self.features))
+    def prepare(self, weight: View, bias: View | None) -> tuple[View, View | None]:
+        """Return a weight (taps, C, F) and a bias as `forward` takes them."""
+        return widened(self.plan, weight.reshape(-1, self.features)), bias
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
@@ -55,7 +54,7 @@ class Direct:
         product(block, self._windows(block, x)("rrrttt"), weights("tc"), z(), bias, relu=relu)
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
-        """Add to the sums for dW, and to ``lines`` (W, F padded), whose own sum is db."""
+        """Add to the sums for dW, and to ``lines``, a line of dz whose own sum is db."""
         product(block, self._windows(block, x)("tttrrr"), dz("tttc"), sums(), add=True)
         if lines:
             block.run("total", dz("ttcc"), lines("cc"), lines("cc"))
@@ -77,6 +76,11 @@ class Direct:
             out = whole.windows(window.size, window.stride, window.out).transpose(0, 2, 1, 3, 4, 5)
             dz = dz[..., : self.features].transpose(0, 2, 1, 3)
             product(block, dz("rrrt"), weights("stc"), out("rrrscc"), add=True)
+
+    def _row_work(self, terms: int) -> float:
+        """A product one or two vectors wide waits for its loads, and each has a start and an end."""
+        vectors = self.plan.whole(self.features) // self.plan.lanes
+        return (terms + 4) * {1: NARROW[0], 2: NARROW[1]}.get(vectors, vectors)
 
     def _windows(self, block: Block, x: View) -> View:
         window = self.window

@@ -22,9 +22,9 @@ Shape = tuple[int, ...]
 
 PART_WORK = 100_000
 """The fewest vector operations that are worth waking a thread for."""
-PACE = 1.5
+PACE = 2.5
 """How much faster the next block is fetched than would be just in time."""
-FASTEST_PACE = 400
+FASTEST_PACE = 32
 
 
 @dataclass(frozen=True)
@@ -183,17 +183,15 @@ class Plan:
                 return (0 if given is None else s.NUMBER, 0, given or 0, *[0] * 8)
             if max(given.rows.max(), given.terms.max(), given.width) >= 2**31:
                 raise Declined
-            view = given.view
+            view, tables = given.view, (given.rows, given.terms)
             start, per_repeat = view.cells.ctypes.data - view.origin, given.repeats[:2][-1]
             steps = start, view.per_part, view.per_block, per_repeat
             return (
                 list(buffers).index(view.buffer),
                 buffers[view.buffer].size * view.dtype.itemsize,
                 *(step * view.dtype.itemsize for step in steps),
-                put(np.append(given.rows, [given.rows[-1]] * s.OVERHANG), np.int32),
-                put(given.terms, np.int32),
-                len(given.rows),
-                len(given.terms),
+                *(put(np.append(table, [table[-1]] * s.OVERHANG), np.int32) for table in tables),
+                *map(len, tables),
                 given.width,
             )
 
@@ -270,7 +268,7 @@ class Block:
         for index, (share, size) in enumerate(zip(shares, sizes, strict=True)):
             self.run("announce", share.reshape(-1)[:1](), self.streams, index, size)
         tile_terms = self.stage.work / self.stage.blocks / 8
-        self.pace = min(FASTEST_PACE, int(PACE * 1024 * sum(sizes) / s.LINE / tile_terms))
+        self.pace = min(FASTEST_PACE, math.ceil(PACE * sum(sizes) / tile_terms))
 
     def scratch(self, shape: Shape, planes: int = 1) -> View:
         """``planes`` arrays on a leading axis, which no other thread uses."""
@@ -280,7 +278,12 @@ class Block:
         )
 
     def run(
-        self, name: str, *given: Operand | int | None, once: bool = False, ragged: bool = False, **constants: Any
+        self,
+        name: str,
+        *given: Operand | int | None,
+        once: bool = False,
+        ragged: bool = False,
+        **constants: Any,
     ) -> None:
         """Call a function of `routines`. None is an operand that is left out."""
         plan, operands = self.plan, [each for each in given if isinstance(each, Operand)]

@@ -7,8 +7,8 @@ An operand that is left out has no rows. r counts rows, t terms and c columns.
 import math
 from typing import Any
 
-from jnn.backends.cpu.addresses import prefetch, reader
-from jnn.backends.cpu.structures import LINE, STREAM
+from jnn.backends.cpu.addresses import reader
+from jnn.backends.cpu.structures import STREAM
 from jnn.backends.cpu.tiles import product_tile, transform_tile, transpose_tile
 from jnn.backends.cpu.vectors import beats, where
 
@@ -35,10 +35,15 @@ def product(
     """out[r, c] = bias[c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
 
     With ``add`` that is added to out, a row at a time, so rows may overlap.
-    Arithmetic leaves the memory idle, so meanwhile it fetches ``streams``, at ``pace`` lines for
-    each 1,024 terms of a tile's vector.
+    Arithmetic leaves the memory idle, so meanwhile it fetches ``streams``: ``pace`` bytes for each
+    term of each of a tile's vectors.
     """
     column, unfinished = 0, 0
+    while (
+        unfinished < streams.rows
+        and stream_at(streams.data, unfinished).next >= stream_at(streams.data, unfinished).end
+    ):
+        unfinished += 1
     while column < out.width:
         left = (out.width - column + out.lanes - 1) // out.lanes
         panels = (left + widest - 1) // widest
@@ -49,16 +54,28 @@ def product(
             adding, rectify = add != 0 or step > 0, relu != 0 and last == a.terms
             row = 0
             while row < out.rows:
-                row += product_tile(
-                    a, b, bias, out, row, column, vectors, first, last, adding, rectify, tiles
-                )
+                ahead, speed = b.data, 0
                 if unfinished < streams.rows:
                     stream = stream_at(streams.data, unfinished)
-                    stop = min(stream.next + ((last - first) * vectors * pace // 1024 + 1) * LINE, stream.end)
-                    for address in range(stream.next, stop, LINE):
-                        prefetch(address)
-                    stream.next = stop
-                    unfinished += stop == stream.end
+                    ahead, speed = stream.next, pace * vectors
+                    stream.next += speed * (last - first)
+                    unfinished += stream.next >= stream.end
+                row += product_tile(
+                    a,
+                    b,
+                    bias,
+                    out,
+                    row,
+                    column,
+                    vectors,
+                    first,
+                    last,
+                    ahead,
+                    speed,
+                    adding,
+                    rectify,
+                    tiles,
+                )
         column += vectors * out.lanes
 
 

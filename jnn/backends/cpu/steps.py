@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from jnn.backends.cpu.plan import Block, Operand, Plan, Shape, View
 from jnn.backends.plain import Tail
 from jnn.layers.pool import MaxPool
@@ -23,16 +25,28 @@ def product(
     add: bool = False,
     relu: bool = False,
 ) -> None:
-    """out = a b + bias, or out += that, for a (rows, terms) and b (terms, columns padded to whole vectors)."""
+    """out = a b + bias, or out += that, for a (rows, terms) and b (even terms, whole vectors)."""
     plan, tiles = block.plan, block.plan.machine.tiles
     assert (len(a.rows), len(a.terms)) == (len(out.rows), len(b.terms))
-    assert b.width >= plan.whole(out.width)
+    assert b.width >= plan.whole(out.width) and len(set(np.diff(b.terms))) <= 1
     constants = {
         "tiles": json.dumps(tiles),
         "widest": max(tiles),
         "bytes": plan.machine.vector_bytes,
     }
-    block.run("product", a, b, bias and bias(), out, block.streams, add, relu, block.pace, ragged=True, **constants)
+    block.run(
+        "product",
+        a,
+        b,
+        bias and bias(),
+        out,
+        block.streams,
+        add,
+        relu,
+        block.pace,
+        ragged=True,
+        **constants,
+    )
 
 
 def canvas(

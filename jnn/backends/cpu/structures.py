@@ -52,7 +52,7 @@ ARGUMENT = structure(
 """An operand in one of XLA's buffers. With the buffer NUMBER it is the number in ``offset``."""
 NUMBER = -1
 OVERHANG = 15
-"""A table of rows repeats its last entry so often, for tiles that hang over its end."""
+"""A table repeats its last entry so often, for tiles that hang over its end."""
 
 OPERAND = ("data", "end", "row_offsets", "term_offsets", "rows", "terms", "width")
 """The words as which a routine gets an operand."""

@@ -33,6 +33,8 @@ def product_tile(
     vectors: Any,
     first: Any,
     last: Any,
+    ahead: Any,
+    pace: Any,
     add: Any,
     relu: Any,
     tiles: Any,
@@ -40,7 +42,7 @@ def product_tile(
     """Compute the tile of the product at (row, column), over the terms from first to last.
 
     It is ``vectors`` wide, and the shortest of ``tiles`` that holds the rows that are left, or
-    else the tallest. Returns its height.
+    else the tallest. With each term it prefetches ``pace`` more bytes from ``ahead``. Returns its height.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -62,7 +64,7 @@ def product_tile(
         builder.position_at_end(end)
         return chosen
 
-    return types.int64(a, b, bias, out, *[types.int64] * 5, *[types.boolean] * 2, tiles), emit
+    return types.int64(a, b, bias, out, *[types.int64] * 7, *[types.boolean] * 2, tiles), emit
 
 
 def _multiply(
@@ -77,6 +79,8 @@ def _multiply(
     column: Any,
     first: Any,
     last: Any,
+    ahead: Any,
+    pace: Any,
     add: Any,
     relu: Any,
 ) -> None:
@@ -84,7 +88,9 @@ def _multiply(
     lanes, zero = out.lanes, out.kind.vector.llvm(None)
     rows = [builder.add(row, INT64(i)) for i in range(height)]
     places = [builder.add(column, INT64(v * lanes)) for v in range(width)]
-    a_rows, b_panel = [a.row(r) for r in rows], b.moved(b.data, column)
+    a_rows, b_step = [a.row(r) for r in rows], b.term(INT64(1))
+    b_panel = b.moved(b.data, builder.add(column, builder.mul(first, b_step)))
+    b_next, fetch_next = (cgutils.alloca_once_value(builder, each) for each in (b_panel, ahead))
 
     is_biased = builder.icmp_signed(">", bias.rows, first)  # it has a row, and first is 0
     sums = [[cgutils.alloca_once(builder, zero.type) for _ in places] for _ in rows]
@@ -96,13 +102,16 @@ def _multiply(
             builder.store(builder.load(start), total)
 
     with cgutils.for_range(builder, last, start=first) as loop:
-        a_term, b_row = a.term(loop.index), b.moved(b_panel, b.term(loop.index))
+        a_term, b_row, fetched = a.term(loop.index), builder.load(b_next), builder.load(fetch_next)
+        builder.store(b.moved(b_row, b_step), b_next)
+        builder.store(builder.add(fetched, pace), fetch_next)
         b_vectors = [b.load(b.moved(b_row, v * lanes)) for v in range(width)]
         for a_row, row_sums in zip(a_rows, sums, strict=True):
             factor = splat(builder, builder.load(a.moved(a_row, a_term)), lanes)
             for vector, total in zip(b_vectors, row_sums, strict=True):
                 term = builder.fmul(factor, vector, flags=FUSED)
                 builder.store(builder.fadd(builder.load(total), term, flags=FUSED), total)
+        _prefetch(builder, fetched)
 
     floor = builder.select(relu, zero, zero.type([-np.inf] * lanes))
 
@@ -123,6 +132,15 @@ def _multiply(
             with replacing:
                 for r, row_sums in zip(rows, sums, strict=True):
                     write(r, row_sums, mask, False)
+
+
+def _prefetch(builder: Any, address: Any) -> None:
+    """Start bringing a line into the second-level cache. This is safe at any address."""
+    arguments = builder.inttoptr(address, INT64.as_pointer()), INT32(0), INT32(2), INT32(1)
+    kind = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+    builder.call(
+        cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
+    )
 
 
 @intrinsic(prefer_literal=True)

@@ -117,7 +117,9 @@ class Memory:
         builder = self.builder
         last = builder.sub(self.end, INT64(self.kind.itemsize * self.lanes))
         value = cgutils.alloca_once(builder, self.kind.vector.llvm)
-        for mask in self.masks(column, builder.icmp_signed("<=", builder.ptrtoint(address, INT64), last)):
+        for mask in self.masks(
+            column, builder.icmp_signed("<=", builder.ptrtoint(address, INT64), last)
+        ):
             builder.store(self.load(address, mask), value)
         return builder.load(value)
 

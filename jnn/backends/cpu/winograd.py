@@ -58,7 +58,7 @@ class Winograd(Direct):
     @property
     def work(self) -> float:
         c, f = (-(-n // self.plan.lanes) for n in (self.channels, self.features))
-        tile = (self.channels + 4) * f + TRANSFORM_WORK * (c + f)
+        tile = self._row_work(self.channels) + TRANSFORM_WORK * (c + f)
         weights = WEIGHT_WORK * self.channels * f
         return self.side**2 * (self.images * math.prod(self.grid) * tile + weights)
 
@@ -74,7 +74,10 @@ class Winograd(Direct):
     def sums_shape(self) -> tuple[int, ...]:
         return self.side**2, *super().sums_shape[1:]
 
-    def weights(self, weight: View) -> View:
+    def prepare(self, weight: View, bias: View | None) -> tuple[View, View | None]:
+        return self._transformed(weight), bias
+
+    def _transformed(self, weight: View) -> View:
         taps, rows, width = weight.shape
         result = self.plan.scratch((rows, self.plan.whole(width)), self.side**2)
         work = WEIGHT_WORK * math.prod(result.shape) / self.plan.lanes
@@ -109,7 +112,7 @@ class Winograd(Direct):
             _transform(block, self.matrices[2].T, sums("trc"), wide("trc"))
 
     def transposed_weights(self, weight: View) -> View:
-        return self.weights(transposed(self.plan, weight))
+        return self._transformed(transposed(self.plan, weight))
 
     def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
         with cropped(block, dx, *self._margin) as whole:

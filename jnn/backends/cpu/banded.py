@@ -1,0 +1,78 @@
+"""A convolution with few features, as one with a wider window and several outputs' features.
+
+Six features fill little of a vector, and eight neighbouring outputs' fill three. The wider kernel
+holds a shifted copy of the weight for each of those outputs, and zeros elsewhere.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from jnn.backends.cpu.direct import Direct
+from jnn.backends.cpu.plan import Block, View
+
+
+@dataclass(frozen=True)
+class Banded(Direct):
+    """For the forward and for dW. dx is as wide as its window already."""
+
+    cell: int  # the outputs side by side
+
+    @cached_property
+    def wide(self) -> Direct:
+        (height, width), (down, across), (rows, columns) = (
+            self.window.size,
+            self.window.stride,
+            self.window.out,
+        )
+        window = self.window._replace(
+            size=(height, width + (self.cell - 1) * across),
+            stride=(down, across * self.cell),
+            out=(rows, -(-columns // self.cell)),
+        )
+        return Direct(self.plan, window, self.images, self.channels, self.cell * self.features)
+
+    @property
+    def work(self) -> float:
+        return self.wide.work
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        rows, cells = self.wide.window.out
+        return rows, cells * self.cell, self.features
+
+    @property
+    def sums_shape(self) -> tuple[int, ...]:
+        return self.wide.sums_shape
+
+    def prepare(self, weight: View, bias: View | None) -> tuple[View, View | None]:
+        weights = self.plan.scratch(self.sums_shape)[0]
+        biases = bias and self.plan.scratch((self.cell, self.features))[0]
+        for block in self.plan.stage(1, 1, 0):
+            block.fill(weights)
+            for band in self._bands(weights):
+                block.copy(weight.reshape(*band.shape), band)
+            if bias and biases:
+                block.copy(bias.broadcast(biases.shape), biases)
+        return weights.reshape(-1, self.wide.features), biases and biases.reshape(-1)
+
+    def forward(
+        self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
+    ) -> None:
+        self.wide.forward(block, x, weights, bias, self._cells(z), relu)
+
+    def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
+        self.wide.add_dparams(block, x, self._cells(dz), sums, lines)
+
+    def dweight(self, block: Block, sums: View, dweight: View) -> None:
+        for number, band in enumerate(self._bands(sums)):
+            target = dweight.reshape(*band.shape)
+            block.each("finish", [band, target if number else None, target], False)
+
+    def _cells(self, z: View) -> View:
+        return z.reshape(*z.shape[:2], -1, self.wide.features)
+
+    def _bands(self, weights: View) -> list[View]:
+        """Where each output's copy lies in the wide kernel."""
+        (_, width), (_, across) = self.window.size, self.window.stride
+        whole = weights.reshape(*self.wide.window.size, -1, self.cell, self.features)
+        return [whole[:, i * across : i * across + width, :, i] for i in range(self.cell)]
