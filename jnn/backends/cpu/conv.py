@@ -117,8 +117,7 @@ def cheapest(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = Fal
     if not (for_dx or settings.exact_ties):
         fewest = problem[0].lanes // math.gcd(features, problem[0].lanes)  # that fill whole vectors
         methods += [Banded(*problem, cell) for cell in (fewest, 2 * fewest) if cell > 1]
-    # The usual tile is preferred, since each other one is more to compile.
-    return min(methods, key=lambda m: m.work * (1 if getattr(m, "side", 6) == 6 else 1.1))
+    return min(methods, key=lambda method: method.work)
 
 
 def _begin(

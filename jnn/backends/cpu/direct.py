@@ -11,7 +11,7 @@ from jnn.backends.cpu.plan import Block, Plan, View
 from jnn.backends.cpu.steps import block_of, cropped, padded, product
 from jnn.layers.window import Window
 
-NARROW = 1.8, 2.25
+NARROW = 1.55, 2.2
 BLOCK_PIXELS = 256
 """Small images go through several at a time, so that each weight serves about so many outputs."""
 

@@ -22,9 +22,9 @@ from jnn.backends.cpu.steps import cropped, padded, product
 
 POINTS = 0, 1, -1, 2, -2, 0.5, -0.5
 """Where the polynomials are evaluated, besides infinity. More would round too coarsely."""
-TILES = 36
+TILES = 48
 """About how many tiles share each pass over the weights."""
-TRANSFORM_WORK, WEIGHT_WORK = 8, 12
+TRANSFORM_WORK, WEIGHT_WORK = {7: 15, 8: 20}, 12
 """The time to transform one vector of an image and of a weight, in multiplications."""
 
 
@@ -58,7 +58,7 @@ class Winograd(Direct):
     @property
     def work(self) -> float:
         c, f = (-(-n // self.plan.lanes) for n in (self.channels, self.features))
-        tile = self._row_work(self.channels) + TRANSFORM_WORK * (c + f)
+        tile = self._row_work(self.channels) + TRANSFORM_WORK.get(self.side, 10) * (c + f)
         weights = WEIGHT_WORK * self.channels * f
         return self.side**2 * (self.images * math.prod(self.grid) * tile + weights)
 
