@@ -4,8 +4,8 @@ Six features fill little of a vector, and eight neighbouring outputs' fill three
 holds a shifted copy of the weight for each of those outputs, and zeros elsewhere.
 """
 
-from dataclasses import dataclass
-from functools import cached_property
+import math
+from dataclasses import dataclass, replace
 
 from jnn.backends.cpu.direct import Direct
 from jnn.backends.cpu.plan import Block, View
@@ -15,21 +15,30 @@ from jnn.backends.cpu.plan import Block, View
 class Banded(Direct):
     """For the forward and for dW. dx is as wide as its window already."""
 
-    cell: int  # the outputs side by side
+    wide: Direct  # any method, for the wide kernel
 
-    @cached_property
-    def wide(self) -> Direct:
-        (height, width), (down, across), (rows, columns) = (
-            self.window.size,
-            self.window.stride,
-            self.window.out,
+    @staticmethod
+    def problem(narrow: Direct, cell: int) -> Direct:
+        """The convolution that gives ``cell`` outputs side by side at a time."""
+        (height, width), (down, across), _, (rows, columns) = narrow.window
+        window = narrow.window._replace(
+            size=(height, width + (cell - 1) * across),
+            stride=(down, across * cell),
+            out=(rows, -(-columns // cell)),
         )
-        window = self.window._replace(
-            size=(height, width + (self.cell - 1) * across),
-            stride=(down, across * self.cell),
-            out=(rows, -(-columns // self.cell)),
-        )
-        return Direct(self.plan, window, self.images, self.channels, self.cell * self.features)
+        return replace(narrow, window=window, features=cell * narrow.features)
+
+    @property
+    def cell(self) -> int:
+        return self.wide.features // self.features
+
+    @property
+    def multiplications(self) -> int:
+        return self.wide.multiplications
+
+    @property
+    def block(self) -> int:
+        return self.wide.block
 
     @property
     def work(self) -> float:
@@ -37,7 +46,7 @@ class Banded(Direct):
 
     @property
     def extent(self) -> tuple[int, ...]:
-        rows, cells = self.wide.window.out
+        rows, cells = self.wide.extent
         return rows, cells * self.cell, self.features
 
     @property
@@ -45,7 +54,9 @@ class Banded(Direct):
         return self.wide.sums_shape
 
     def prepare(self, weight: View, bias: View | None) -> tuple[View, View | None]:
-        weights = self.plan.scratch(self.sums_shape)[0]
+        weights = self.plan.scratch(
+            (math.prod(self.wide.window.size), self.channels, self.wide.features)
+        )[0]
         biases = bias and self.plan.scratch((self.cell, self.features))[0]
         for block in self.plan.stage(1, 1, 0):
             block.fill(weights)
@@ -53,7 +64,7 @@ class Banded(Direct):
                 block.copy(weight.reshape(*band.shape), band)
             if bias and biases:
                 block.copy(bias.broadcast(biases.shape), biases)
-        return weights.reshape(-1, self.wide.features), biases and biases.reshape(-1)
+        return self.wide.prepare(weights, biases and biases.reshape(-1))
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
@@ -64,7 +75,9 @@ class Banded(Direct):
         self.wide.add_dparams(block, x, self._cells(dz), sums, lines)
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
-        for number, band in enumerate(self._bands(sums)):
+        wide = block.scratch((math.prod(self.wide.window.size), *sums.shape[1:]))[0]
+        self.wide.dweight(block, sums, wide)
+        for number, band in enumerate(self._bands(wide)):
             target = dweight.reshape(*band.shape)
             block.each("finish", [band, target if number else None, target], False)
 

@@ -8,6 +8,7 @@ from jax import Array
 from jnn.backends.cpu import steps
 from jnn.backends.cpu.banded import Banded
 from jnn.backends.cpu.direct import Direct
+from jnn.backends.cpu.lines import Lines
 from jnn.backends.cpu.plan import Plan
 from jnn.backends.cpu.winograd import POINTS, Winograd
 from jnn.backends.plain import ConvSettings
@@ -24,15 +25,13 @@ def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) 
     )
     weights, biases = method.prepare(plan.input(weight, -1, *weight.shape[-2:]), biases)
     y, passed = steps.tail_outputs(plan, tail, z_shape)
+    # Whether the method can write y itself. Only a product's rows may end within a vector.
+    width = z_shape[-1] if type(method) is Direct else plan.whole(z_shape[-1])
+    fits = (*method.extent, width)[:3] == z_shape[1:]
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(images, skips, y, passed)
         own = block.of(y)
-        if (
-            not isinstance(method, Winograd)
-            and method.extent[:2] == z_shape[1:3]
-            and tail.pool is None
-            and skip is None
-        ):
+        if fits and tail.pool is None and skip is None:
             method.forward(block, block.of(images), weights, biases, own, tail.relu)
             continue
         whole, z = steps.canvas(block, (block.size, *z_shape[1:]), method.extent)
@@ -106,18 +105,32 @@ def conv_image_dparams(
     return plan.run()
 
 
-def cheapest(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False) -> Direct:
-    """The method with the least work, on a new plan."""
-    height, width, channels, features = weight.shape
+def methods(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False) -> list[Direct]:
+    """Every way to compute this convolution, on a new plan."""
+    plan, (height, width, channels, features) = Plan(x.dtype), weight.shape
     window = Window.over(x.shape, (height, width), settings.stride, settings.padding)
-    problem = Plan(x.dtype), window, math.prod(x.shape[:-3]), channels, features
-    methods = [Direct(*problem)]
-    if height == width > 1 and window.stride == (1, 1) and not settings.exact_ties:
-        methods += [Winograd(*problem, side) for side in range(height + 1, len(POINTS) + 2)]
-    if not (for_dx or settings.exact_ties):
-        fewest = problem[0].lanes // math.gcd(features, problem[0].lanes)  # that fill whole vectors
-        methods += [Banded(*problem, cell) for cell in (fewest, 2 * fewest) if cell > 1]
-    return min(methods, key=lambda method: method.work)
+    direct = Direct(plan, window, math.prod(x.shape[:-3]), channels, features)
+    if settings.exact_ties:
+        return [direct]
+    taps = -(-height // window.stride[0])
+    sides = range(taps + 1, len(POINTS) + 2) if taps > 1 else ()
+
+    def with_lines(problem: Direct) -> list[Direct]:
+        return [problem, *(Lines(**vars(problem), side=side, width=x.shape[-2]) for side in sides)]
+
+    found = with_lines(direct)
+    if height == width and window.stride == (1, 1):
+        found += [Winograd(**vars(direct), side=side) for side in sides]
+    fewest = plan.lanes // math.gcd(features, plan.lanes)  # the outputs that fill whole vectors
+    for cell in () if for_dx else {fewest, 2 * fewest} - {1}:
+        found += [
+            Banded(**vars(direct), wide=wide) for wide in with_lines(Banded.problem(direct, cell))
+        ]
+    return found
+
+
+def cheapest(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False) -> Direct:
+    return min(methods(x, weight, settings, for_dx), key=lambda method: method.work)
 
 
 def _begin(

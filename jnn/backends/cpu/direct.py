@@ -25,6 +25,16 @@ class Direct:
     features: int
 
     @property
+    def multiplications(self) -> int:
+        """In the forward product, not counting empty lanes."""
+        return (
+            self.images
+            * math.prod((*self.window.out, *self.window.size))
+            * self.channels
+            * self.features
+        )
+
+    @property
     def work(self) -> float:
         """Vector operations in the forward product. dW and dx take about as many."""
         pixels, taps = math.prod(self.window.out), math.prod(self.window.size)

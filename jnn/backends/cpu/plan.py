@@ -59,10 +59,11 @@ class View:
         return replace(self, cells=np.broadcast_to(self.cells, shape))
 
     def windows(self, size: Sequence[int], stride: Sequence[int], out: Sequence[int]) -> "View":
-        """From images (N, *pixels, C) to the windows on them, (N, *out, *size, C)."""
-        cells = sliding_window_view(self.cells, tuple(size), tuple(range(1, len(size) + 1)))
+        """From images (..., *pixels, C) to the windows on them, (..., *out, *size, C)."""
+        cells = sliding_window_view(self.cells, tuple(size), tuple(range(-len(size) - 1, -1)))
         places = (slice(0, m * step, step) for m, step in zip(out, stride, strict=True))
-        return replace(self, cells=np.moveaxis(cells[:, *places], len(size) + 1, -1))
+        cells = np.moveaxis(cells, -len(size) - 1, -1)
+        return replace(self, cells=cells[..., *places, *[slice(None)] * (len(size) + 1)])
 
     def __call__(self, roles: str = "") -> "Operand":
         """Say what each axis is to a routine, by a letter for each.
@@ -167,8 +168,7 @@ class Plan:
     def _encoded(self) -> np.ndarray:
         """The plan in the layout of `structures`."""
         buffers: dict[int, Any] = {0: None} | self.inputs | self.outputs
-        count = sum(stage.parts for stage in self.stages)
-        content = bytearray(s.PLAN.itemsize + count * s.TASK.itemsize)
+        content = bytearray(s.PLAN.itemsize + len(self.stages) * s.STAGE.itemsize)
         places: dict[bytes, int] = {}
 
         def put(rows: Any, layout: Any) -> int:
@@ -195,17 +195,17 @@ class Plan:
                 given.width,
             )
 
-        tasks: list[tuple[int, ...]] = []
+        stages, parts = [], [stage.parts for stage in self.stages]
         for stage in self.stages:
             calls = [
                 (*fields, put([argument(each) for each in given], s.ARGUMENT), len(given))
                 for *fields, given in stage.calls
             ]
-            edges = [part * stage.blocks // stage.parts for part in range(stage.parts + 1)]
-            after, where = len(tasks), (put(calls, s.CALL), len(calls))
-            tasks += [(after, part, *edges[part : part + 2], *where) for part in range(stage.parts)]
-        head = np.array([(count, max(stage.parts for stage in self.stages))], s.PLAN).tobytes()
-        head += np.array(tasks, s.TASK).tobytes()
+            stages.append(
+                (stage.parts, stage.blocks, stage.has_sums, put(calls, s.CALL), len(calls))
+            )
+        head = np.array([(len(stages), max(parts), sum(parts))], s.PLAN).tobytes()
+        head += np.array(stages, s.STAGE).tobytes()
         return np.frombuffer(head + content[len(head) :], np.int32)
 
 
@@ -216,6 +216,7 @@ class Stage:
     size: int  # of a block
     parts: int
     work: float
+    has_sums: bool = False  # then each part must get the same blocks on every run
     calls: list[tuple[Any, ...]] = field(default_factory=list)
 
     @property
@@ -231,7 +232,7 @@ class Stage:
 
     def sums(self, shape: Shape) -> tuple[View, View]:
         """Zeros for each part to add to. Returns the part's own, and all on a leading axis."""
-        every = self.plan.scratch(shape, self.parts)
+        every, self.has_sums = self.plan.scratch(shape, self.parts), True
         own = replace(every[0], per_part=every.cells.strides[0] * (self.parts > 1))
         Block(self, self.size, 0, self.blocks).fill(own, once=True)
         return own, every

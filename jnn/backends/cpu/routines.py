@@ -85,11 +85,11 @@ def announce(x: Operand, streams: Operand, index: int, size: int) -> None:
     stream.next, stream.end = x.data + size, x.data + 2 * size
 
 
-def transform(x: Operand, y: Operand, matrix: str, add: bool) -> None:
-    """Y = M X Mᵀ for each row, whose terms are a square. Both are whole vectors wide."""
+def transform(x: Operand, y: Operand, matrices: str, add: bool, relu: bool) -> None:
+    """Y = L X Rᵀ for each row, whose terms are a tile. Both are whole vectors wide."""
     for r in range(y.rows):
         for c in range(0, y.width, y.lanes):
-            transform_tile(x, y, r, c, matrix, add)
+            transform_tile(x, y, r, c, matrices, add, relu)
 
 
 def transpose(x: Operand, y: Operand) -> None:

@@ -39,13 +39,13 @@ XLA = {
     ),
 }
 
-# A plan is one constant array: a PLAN, its TASKs, and the CALLs, ARGUMENTs and tables that they
+# A plan is one constant array: a PLAN, its STAGEs, and the CALLs, ARGUMENTs and tables that they
 # point to. Those pointers are in bytes from the plan's start.
-PLAN = structure("tasks threads")
-TASK = structure("after part first_block last_block calls count")
-"""One thread's share of a stage. It starts once ``after`` tasks have finished."""
+PLAN = structure("stages threads parts")
+STAGE = structure("parts blocks fixed calls count")
+"""Unless its parts are ``fixed``, a thread that has done its own helps with the others."""
 CALL = structure("routine first_block last_block once repeats arguments count")
-"""A routine to run on each of some blocks or, if ``once``, on the first of them in each task."""
+"""A routine to run on each of some blocks or, if ``once``, on the first that a part gets."""
 ARGUMENT = structure(
     "buffer size offset per_part per_block per_repeat row_offsets term_offsets rows terms width"
 )
@@ -63,8 +63,8 @@ STREAM = structure("next end")
 LINE = 64
 """Bytes in a cache line."""
 
-JOB = structure("plan tasks next_task finished owners")
-"""What the threads of one call share. The buffers' addresses follow it."""
+JOB = structure("buffers taken arrived left finished owners")
+"""What the threads of one call share. ``taken`` counts blocks, in a line for each part."""
 
 SLOT = structure("routine address")
 SLOTS = 4096

@@ -120,8 +120,7 @@ def _multiply(
         for total, place, mask in zip(row_sums, places, masks, strict=True):
             address, value = out.moved(out.row(r), place), builder.load(total)
             value = builder.fadd(value, out.load(address, mask)) if adding else value
-            value = builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
-            out.store(address, value, mask)
+            out.store(address, _at_least(builder, floor, value), mask)
 
     for mask in out.masks(places[-1]):
         with builder.if_else(add) as (adding, replacing):
@@ -132,6 +131,11 @@ def _multiply(
             with replacing:
                 for r, row_sums in zip(rows, sums, strict=True):
                     write(r, row_sums, mask, False)
+
+
+def _at_least(builder: Any, floor: Any, value: Any) -> Any:
+    """The larger of the two, where a NaN value stays NaN."""
+    return builder.select(builder.fcmp_ordered(">", floor, value), floor, value)
 
 
 def _prefetch(builder: Any, address: Any) -> None:
@@ -145,31 +149,28 @@ def _prefetch(builder: Any, address: Any) -> None:
 
 @intrinsic(prefer_literal=True)
 def transform_tile(
-    typing: Any, x: Any, y: Any, row: Any, column: Any, matrix: Any, add: Any
+    typing: Any, x: Any, y: Any, row: Any, column: Any, matrices: Any, add: Any, relu: Any
 ) -> Any:
-    """Y = M X Mᵀ, or Y += that, where the terms of a row of x are a square X of whole vectors."""
+    """Y = L X Rᵀ, or Y += that, where the terms of a row of x are a tile X of whole vectors."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         x, y = _operands(builder, signature, values, 2)
         source, target = (each.moved(each.row(values[2]), values[3]) for each in (x, y))
-        m = np.array(json.loads(matrix.literal_value), float)
-        size_out, size_in = m.shape
-        half = [
-            _times(
-                builder,
-                m,
-                [x.load(x.moved(source, x.term(i * size_in + j))) for j in range(size_in)],
-            )
-            for i in range(size_in)
-        ]
+        left, right = (np.array(each, float) for each in json.loads(matrices.literal_value))
+        half = []
+        for i in range(left.shape[1]):
+            terms = (x.term(INT64(i * right.shape[1] + j)) for j in range(right.shape[1]))
+            half.append(_times(builder, right, [x.load(x.moved(source, term)) for term in terms]))
         for j, vectors in enumerate(zip(*half, strict=True)):
-            for i, value in enumerate(_times(builder, m, list(vectors))):
-                address = y.moved(target, y.term(i * size_out + j))
+            for i, value in enumerate(_times(builder, left, list(vectors))):
+                address = y.moved(target, y.term(INT64(i * len(right) + j)))
+                value = builder.fadd(value, y.load(address)) if add.literal_value else value
                 y.store(
-                    address, builder.fadd(value, y.load(address)) if add.literal_value else value
+                    address,
+                    _at_least(builder, value.type(None), value) if relu.literal_value else value,
                 )
 
-    return types.none(x, y, types.int64, types.int64, matrix, add), emit
+    return types.none(x, y, types.int64, types.int64, matrices, add, relu), emit
 
 
 def _times(builder: Any, matrix: np.ndarray, vectors: list[Any]) -> list[Any]:

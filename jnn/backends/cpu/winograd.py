@@ -8,11 +8,11 @@ which is n² products over the channels in place of m² k². The gradients are t
 transposed. The methods are those of `Direct`.
 """
 
+import functools
 import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -32,19 +32,6 @@ TRANSFORM_WORK, WEIGHT_WORK = {7: 15, 8: 20}, 12
 class Winograd(Direct):
     side: int  # n
 
-    @cached_property
-    def matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Aᵀ, Bᵀ and G, by Cook and Toom's interpolation."""
-        points = np.array(POINTS[: self.side - 1], float)
-        others = [np.delete(points, i) for i in range(len(points))]
-
-        def powers(count: int) -> np.ndarray:
-            return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
-
-        b = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
-        scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)] + [1]
-        return powers(self.step).T, np.array(b), powers(self.window.size[0]) / np.c_[scales]
-
     @property
     def step(self) -> int:
         """m."""
@@ -54,6 +41,10 @@ class Winograd(Direct):
     def grid(self) -> tuple[int, ...]:
         """The tiles down and across an image."""
         return tuple(-(-n // self.step) for n in self.window.out)
+
+    @property
+    def multiplications(self) -> int:
+        return self.images * math.prod(self.grid) * self.side**2 * self.channels * self.features
 
     @property
     def work(self) -> float:
@@ -83,7 +74,7 @@ class Winograd(Direct):
         work = WEIGHT_WORK * math.prod(result.shape) / self.plan.lanes
         for block in self.plan.stage(rows, 16, work):
             source = padded(block, block.of(weight, 1))
-            _transform(block, self.matrices[2], source("trc"), block.of(result, 1)("trc"))
+            transform(block, self._matrices[2], source("trc"), block.of(result, 1)("trc"))
         return result
 
     def forward(
@@ -91,25 +82,25 @@ class Winograd(Direct):
     ) -> None:
         inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(z)
         for tiles, v, m in self._chunks(block):
-            _transform(block, self.matrices[1], inputs[tiles], v("trc"))
+            transform(block, self._matrices[1], inputs[tiles], v("trc"))
             product(block, v[..., : self.channels]("srt"), weights("stc"), m("src"))
             if bias:  # every output takes the product at the point (1, 1) once
                 centre = m[self.side + 1, :, : self.features]
                 block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
-            _transform(block, self.matrices[0], m("trc"), outputs[tiles])
+            transform(block, self._matrices[0], m("trc"), outputs[tiles], relu=relu)
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)
         for tiles, v, dm in self._chunks(block):
-            _transform(block, self.matrices[1], inputs[tiles], v("trc"))
-            _transform(block, self.matrices[0].T, outputs[tiles], dm("trc"))
+            transform(block, self._matrices[1], inputs[tiles], v("trc"))
+            transform(block, self._matrices[0].T, outputs[tiles], dm("trc"))
             product(block, v[..., : self.channels]("str"), dm("stc"), sums("src"), add=True)
             if lines:
                 block.run("total", dm[self.side + 1]("tc"), lines[0](), lines[0]())
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         with cropped(block, dweight) as wide:
-            _transform(block, self.matrices[2].T, sums("trc"), wide("trc"))
+            transform(block, self._matrices[2].T, sums("trc"), wide("trc"))
 
     def transposed_weights(self, weight: View) -> View:
         return self._transformed(transposed(self.plan, weight))
@@ -119,9 +110,13 @@ class Winograd(Direct):
             block.fill(whole)
             inputs, outputs = self._input_tiles(whole), self._output_tiles(dz)
             for tiles, dv, dm in self._chunks(block):
-                _transform(block, self.matrices[0].T, outputs[tiles], dm("trc"))
+                transform(block, self._matrices[0].T, outputs[tiles], dm("trc"))
                 product(block, dm[..., : self.features]("srt"), weights("stc"), dv("src"))
-                _transform(block, self.matrices[1].T, dv("trc"), inputs[tiles], add=True)
+                transform(block, self._matrices[1].T, dv("trc"), inputs[tiles], add=True)
+
+    @property
+    def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return matrices(self.side, self.window.size[0])
 
     @property
     def _margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -143,6 +138,30 @@ class Winograd(Direct):
             yield slice(first, first + size), v[:, : count - first], m[:, : count - first]
 
 
-def _transform(block: Block, matrix: np.ndarray, x: Operand, y: Operand, add: bool = False) -> None:
+@functools.cache
+def matrices(side: int, taps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Aᵀ, Bᵀ and G for n = ``side`` and k = ``taps``, by Cook and Toom's interpolation."""
+    points = np.array(POINTS[: side - 1], float)
+    others = [np.delete(points, i) for i in range(len(points))]
+
+    def powers(count: int) -> np.ndarray:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    b = [np.append(np.poly(roots)[::-1], 0) for roots in others] + [np.poly(points)[::-1]]
+    scales = [np.prod(point - roots) for point, roots in zip(points, others, strict=True)] + [1]
+    return powers(side - taps + 1).T, np.array(b), powers(taps) / np.c_[scales]
+
+
+def transform(
+    block: Block,
+    matrix: np.ndarray,
+    x: Operand,
+    y: Operand,
+    add: bool = False,
+    relu: bool = False,
+    across: bool = True,
+) -> None:
+    """Y = M X Mᵀ for each tile or, if not ``across``, Y = M X."""
     assert x.width == y.width and x.width % block.plan.lanes == 0
-    block.run("transform", x, y, matrix=json.dumps(matrix.tolist()), add=add)
+    both = [matrix.tolist(), matrix.tolist() if across else [[1]]]
+    block.run("transform", x, y, matrices=json.dumps(both), add=add, relu=relu)
