@@ -12,7 +12,7 @@ from jax import Array
 
 from jnn import losses
 from jnn.gradients.objective import up_to_loss
-from jnn.layers.base import Layer, accelerated
+from jnn.layers.base import Layer, Shape, accelerated
 from jnn.layers.containers import output_shape
 from jnn.layers.workload import workload
 from jnn.losses import Loss, cross_entropy
@@ -20,7 +20,7 @@ from jnn.training import data as inputs
 from jnn.training.batches import prefetched
 from jnn.trees import Params
 
-CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 64 << 20, 4 << 30
+CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 32 << 20, 4 << 30
 """The most that all the layers' outputs may take, for the rows that go to the device at once."""
 
 
@@ -113,17 +113,19 @@ def _run(
     model: Layer, loss: Loss | None, params: Params, x: np.ndarray, y: Any, first_row: int
 ) -> Iterator[tuple[np.ndarray, Any, Any]]:
     """Yield outputs, losses and targets by chunk. Sizes are powers of two, so few are compiled."""
-    shape = inputs.example_shape(model, x.shape)
-    checker = inputs.Checker(model, loss, shape, inputs.checked_dtype(model, params, shape))
+    leaves, structure = jax.tree.flatten(params)
+    kinds = tuple((np.shape(leaf), getattr(leaf, "dtype", float)) for leaf in leaves)
+    checker, most, compiled = _prepared(
+        model, loss, structure, kinds, x.shape[1:], jax.enable_x64.value
+    )
     y = checker.targets(y, len(x), first_row) if loss else None
-    most = _chunk_rows(model, shape, jax.default_backend() == "cpu")
     size = min(1 << max(len(x) - 1, 0).bit_length(), 1 << (most.bit_length() - 1))
     waiting = None
     for start in range(0, max(len(x), 1), size):
         chunk = checker.inputs(x[start : start + size], first_row + start)
         count, targets = len(chunk), None if y is None else y[start : start + size]
-        full = jax.tree.map(functools.partial(_filled, size=size), (chunk, targets))
-        running = _chunk(model, loss, params, *full), count, targets
+        full = _filled(chunk, size), None if targets is None else _filled(targets, size)
+        running = compiled(leaves, *full), count, targets
         if waiting:  # the device works on this chunk while the last is collected
             yield _collected(*waiting)
         waiting = running
@@ -131,11 +133,22 @@ def _run(
 
 
 @functools.lru_cache(maxsize=256)
-def _chunk_rows(model: Layer, shape: tuple[int, ...], on_cpu: bool) -> int:
+def _prepared(
+    model: Layer, loss: Loss | None, structure: Any, kinds: Any, row: Shape, has_float64: bool
+) -> tuple[inputs.Checker, int, Any]:
+    """All that does not depend on the values: a checker, the rows in a chunk, and the program."""
+    shape = inputs.example_shape(model, (1, *row))
+    params = structure.unflatten([jax.ShapeDtypeStruct(*kind) for kind in kinds])
+    checker = inputs.Checker(model, loss, shape, inputs.checked_dtype(model, params, shape))
     load = workload(model, shape)
+    budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
     # Each chunk reads every weight, so large weights want large chunks.
-    budget = max(CPU_CHUNK_BYTES if on_cpu else ACCELERATOR_CHUNK_BYTES, 8 * load.parameter_bytes)
-    return max(1, budget // max(1, load.row_bytes))
+    most = max(1, max(budget, 8 * load.parameter_bytes) // max(1, load.row_bytes))
+    return (
+        checker,
+        most,
+        jax.jit(lambda leaves, x, y: _chunk(model, loss, structure.unflatten(leaves), x, y)),
+    )
 
 
 def _collected(results: Any, count: int, y: Any) -> tuple[np.ndarray, Any, Any]:
@@ -153,7 +166,6 @@ def _filled(x: np.ndarray, size: int) -> Any:
     return full
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any) -> Any:
     outputs = accelerated(model).forward(params, x)[0]
     if loss is None:

@@ -28,7 +28,7 @@ from jnn.training.loop import Program, State, compiled_advance, compiled_start
 from jnn.training.optimizers import recognised
 from jnn.trees import Params
 
-STRETCH_SECONDS = 0.3
+STRETCH_SECONDS = 0.5
 """How long the compiled loop runs before Ctrl-C, the progress bar and checkpoints get a turn."""
 MOST_EPOCHS = 10_000_000
 

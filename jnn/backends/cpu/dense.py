@@ -11,11 +11,11 @@ from jnn.backends.cpu.plan import Plan
 from jnn.backends.cpu.steps import padded, product
 from jnn.backends.plain import MatmulSettings
 
-FEWEST_PRODUCTS = 100_000
+FEWEST_PRODUCTS = 10_000
 """XLA does fewer as fast, and can fuse them with their neighbours."""
 FEWEST_ROWS = 4
-"""With fewer, in the result or in the sum, the time goes to reading and writing the weight."""
-BLOCK_ROWS, BLOCK_TERMS = 144, 512
+"""With fewer in a batch, the backward's time would go to turning and writing the weight."""
+FEW_ROWS, BLOCK_ROWS, BLOCK_TERMS = 16, 144, 512
 
 
 def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
@@ -23,13 +23,23 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
     left, right, biases = plan.input(a), plan.input(b), plan.input(bias)
     left = left.transpose(1, 0) if settings.transpose_a else left
     (rows, terms), columns = left.shape, b.shape[not settings.transpose_b]
-    if rows * terms * columns < FEWEST_PRODUCTS or min(rows, terms) < FEWEST_ROWS:
+    is_turned = settings.transpose_a or settings.transpose_b
+    if rows * terms * columns < FEWEST_PRODUCTS or (is_turned and min(rows, terms) < FEWEST_ROWS):
         raise Declined
     out = plan.output((rows, columns))
     work = rows * (terms + 4) * plan.whole(columns) / plan.lanes
     panel = max(plan.machine.tiles) * plan.lanes
 
-    if columns >= 2 * panel and rows <= columns:
+    if rows <= FEW_ROWS and not is_turned and columns < panel and terms > plan.lanes:
+        # Padding b would take as long as the product. Its vectors run on into its next row
+        # instead, except in its last rows.
+        for block in plan.stage(1, 1, 0):
+            most, width = terms - -(-plan.lanes // columns), plan.whole(columns)
+            runs = right.reshape(-1, 1).windows([width], [columns], [most])
+            product(block, left[:, :most]("rt"), runs("tcc"), out(), biases)
+            last = padded(block, right[most:])
+            product(block, left[:, most:]("rt"), last("tc"), out(), add=True, relu=settings.relu)
+    elif columns >= 2 * panel and rows <= columns:
         # Few rows: each thread takes columns, and turns its panel of b while that is in cache.
         for block in plan.stage(columns, panel, work, exactly=True):
             if settings.transpose_b:

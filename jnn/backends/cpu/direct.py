@@ -12,7 +12,7 @@ from jnn.backends.cpu.steps import block_of, cropped, padded, product
 from jnn.layers.window import Window
 
 NARROW = 1.55, 2.2
-BLOCK_PIXELS = 256
+BLOCK_PIXELS = 128
 """Small images go through several at a time, so that each weight serves about so many outputs."""
 
 

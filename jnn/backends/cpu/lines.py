@@ -14,7 +14,7 @@ from jnn.backends.cpu.plan import Block, Operand, View
 from jnn.backends.cpu.steps import cropped, padded, product
 from jnn.backends.cpu.winograd import WEIGHT_WORK, matrices, transform
 
-CHUNK_PIXELS = 96
+CHUNK_PIXELS = 72
 """About how many rows each product has."""
 TRANSFORM_WORK = 9
 """The time to transform one vector, in multiplications."""

@@ -5,6 +5,7 @@ the batch, into blocks that fit in cache, and gives each thread an equal run of 
 """
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,6 +23,7 @@ Shape = tuple[int, ...]
 
 PART_WORK = 100_000
 """The fewest vector operations that are worth waking a thread for."""
+HUGE_BYTES = 4 << 20
 PACE = 2.5
 """How much faster the next block is fetched than would be just in time."""
 FASTEST_PACE = 32
@@ -126,7 +128,11 @@ class Plan:
     def output(self, shape: Shape, dtype: Any = None) -> View:
         dtype = np.dtype(dtype or self.dtype)
         self.outputs[number := self._next_buffer()] = jax.ShapeDtypeStruct(shape, dtype)
-        return _view(number, dtype, shape)
+        view = _view(number, dtype, shape)
+        if sys.platform == "linux" and view.cells.size * dtype.itemsize >= HUGE_BYTES:
+            self.stages.insert(0, Stage(self, 1, 1, 1, 0))
+            Block(self.stages[0], 1, 0, 1).run("use_huge_pages", view.reshape(-1)[:1]())
+        return view
 
     def scratch(self, shape: Shape, parts: int = 1) -> View:
         """An array for each of ``parts``, on a leading axis. It starts with any values."""

@@ -5,7 +5,10 @@ An operand that is left out has no rows. r counts rows, t terms and c columns.
 """
 
 import math
+import mmap
 from typing import Any
+
+from numba import types
 
 from jnn.backends.cpu.addresses import reader
 from jnn.backends.cpu.structures import STREAM
@@ -14,6 +17,8 @@ from jnn.backends.cpu.vectors import beats, where
 
 Operand = Any
 stream_at = reader(STREAM)
+madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
+PAGE, MADV_HUGEPAGE = mmap.PAGESIZE, 14
 
 PANEL_BYTES = 24 << 10
 """How much of B the product uses at a time. It stays in the first-level cache."""
@@ -83,6 +88,11 @@ def announce(x: Operand, streams: Operand, index: int, size: int) -> None:
     """Make a stream of the ``size`` bytes that follow as many at x."""
     stream = stream_at(streams.data, index)
     stream.next, stream.end = x.data + size, x.data + 2 * size
+
+
+def use_huge_pages(x: Operand) -> None:
+    """XLA maps large buffers anew for each run, and Linux fills huge pages ten times as fast."""
+    madvise(x.data & -PAGE, x.end - (x.data & -PAGE), MADV_HUGEPAGE)
 
 
 def transform(x: Operand, y: Operand, matrices: str, add: bool, relu: bool) -> None:

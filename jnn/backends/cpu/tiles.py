@@ -41,8 +41,8 @@ def product_tile(
 ) -> Any:
     """Compute the tile of the product at (row, column), over the terms from first to last.
 
-    It is ``vectors`` wide, and the shortest of ``tiles`` that holds the rows that are left, or
-    else the tallest. With each term it prefetches ``pace`` more bytes from ``ahead``. Returns its height.
+    It is ``vectors`` wide, and the tallest of ``tiles`` unless short ones cover the rows that are
+    left in as few steps. With each term it prefetches ``pace`` more bytes from ``ahead``. Returns its height.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -55,7 +55,8 @@ def product_tile(
             for height in heights:
                 fits = builder.icmp_signed("==", vectors, INT64(int(width)))
                 if height != heights[-1]:
-                    fits = builder.and_(fits, builder.icmp_signed("<=", left, INT64(height)))
+                    once, twice, tall = (builder.icmp_signed("<=", left, INT64(n)) for n in (height, 2 * height, heights[-1]))
+                    fits = builder.and_(fits, builder.select(tall, once, twice))
                 with builder.if_then(fits):
                     _multiply(builder, height, int(width), *operands, row, column, *rest)
                     chosen.add_incoming(INT64(height), builder.block)
