@@ -1,14 +1,14 @@
 """The ``jnn`` command."""
 
-import contextlib
+import gc
 import os
 import sys
-from pathlib import Path
 
 import jax
 import typer
 
 from jnn.cli import gradcheck, models, sweep, train
+from jnn.files import cache_folder
 from jnn.text import printable
 
 app = typer.Typer(
@@ -50,11 +50,13 @@ def main(arguments: list[str] | None = None) -> int:
 
 def run() -> None:
     """The installed command. It keeps compiled programs, so that only the first run compiles."""
-    if not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jnn"
-        with contextlib.suppress(OSError):
-            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(cache, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(cache))
+    if not os.environ.get("JAX_COMPILATION_CACHE_DIR") and (folder := cache_folder("programs")):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    sys.exit(main())
+    # Importing, tracing and compiling make millions of objects that live on. Searching them for
+    # garbage, as Python would many times and again on leaving, takes a tenth of a short run.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    status = main()
+    gc.freeze()
+    sys.exit(status)

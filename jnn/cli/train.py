@@ -1,8 +1,10 @@
 """``jnn train``."""
 
+import importlib
 import json
 import math
 import os
+import threading
 import time
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +13,7 @@ import jax
 from typer import Option
 
 from jnn import datasets, plots
+from jnn.backends import cpu
 from jnn.cli import common as c
 from jnn.datasets.loading import bundled_name
 from jnn.files import write_atomically, write_csv
@@ -65,6 +68,7 @@ def train(
     if "JAX_COORDINATOR_ADDRESS" in os.environ:
         devices = _join_processes(out, devices)
     chosen, learning_rule = c.choose_devices(devices), c.choose_rule(rule)
+    threading.Thread(target=_load_ahead).start()
     dataset = datasets.load(
         data,
         target,
@@ -134,6 +138,13 @@ def train(
     text = f"test {c.scores_text(scores)}, after {seconds:.1f} s of training"
     c.report(scores | facts | {"device": c.device_name(chosen)}, as_json, text)
     c.say(f"wrote {folder / MODEL}, with {HISTORY} and {CURVES}")
+
+
+def _load_ahead() -> None:
+    """Use the second core while the data loads and XLA compiles."""
+    if jax.default_backend() == "cpu":
+        cpu.warm_up()
+    importlib.import_module("matplotlib.figure")
 
 
 def _write_record(folder: Path, run: Run, steps_per_epoch: int, data: str) -> None:

@@ -6,13 +6,18 @@ XLA hands the plan to the `runtime`, which shares it out between XLA's threads.
 A kernel returns its plain function's arrays in order, in any shape, or raises `Declined`.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import numpy as np
+
 from jnn.backends.cpu import conv, dense, passes
 from jnn.backends.cpu.library import Declined
+from jnn.backends.plain import MatmulSettings
 
-__all__ = ["KERNELS", "Declined"]
+__all__ = ["KERNELS", "Declined", "warm_up"]
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "conv": conv.conv,
@@ -27,3 +32,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "norm_sums": passes.norm_sums,
     "norm_dx": passes.norm_dx,
 }
+
+
+def warm_up() -> None:
+    """Load, or compile, what every kernel needs: the runtime and the product."""
+    square = jax.ShapeDtypeStruct((64, 64), np.float32)
+    with contextlib.suppress(Declined):
+        jax.eval_shape(lambda a: dense.matmul(a, a, None, MatmulSettings()), square)

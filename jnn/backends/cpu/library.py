@@ -31,12 +31,6 @@ class Declined(Exception):
     """The kernels cannot do this, or would be slower. The plain function runs instead."""
 
 
-def started() -> "Library":
-    """The process's one library."""
-    with _lock, _or_declined():
-        return _library()
-
-
 def routine(name: str, kinds: list[Any]) -> int:
     """Make sure that a routine is loaded, and return the number by which plans call it."""
     with _lock, _or_declined():

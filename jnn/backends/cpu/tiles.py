@@ -55,7 +55,10 @@ def product_tile(
             for height in heights:
                 fits = builder.icmp_signed("==", vectors, INT64(int(width)))
                 if height != heights[-1]:
-                    once, twice, tall = (builder.icmp_signed("<=", left, INT64(n)) for n in (height, 2 * height, heights[-1]))
+                    once, twice, tall = (
+                        builder.icmp_signed("<=", left, INT64(n))
+                        for n in (height, 2 * height, heights[-1])
+                    )
                     fits = builder.and_(fits, builder.select(tall, once, twice))
                 with builder.if_then(fits):
                     _multiply(builder, height, int(width), *operands, row, column, *rest)
