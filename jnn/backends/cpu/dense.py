@@ -13,6 +13,8 @@ from jnn.backends.plain import MatmulSettings
 
 FEWEST_PRODUCTS = 10_000
 """XLA does fewer as fast, and can fuse them with their neighbours."""
+MOST_WEIGHTS = 1 << 21
+"""For a weight that is far larger than the cache, XLA's product is blocked better."""
 FEWEST_ROWS = 4
 """With fewer in a batch, the backward's time would go to turning and writing the weight."""
 FEW_ROWS, BLOCK_ROWS, BLOCK_TERMS = 16, 144, 512
@@ -25,6 +27,8 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
     (rows, terms), columns = left.shape, b.shape[not settings.transpose_b]
     is_turned = settings.transpose_a or settings.transpose_b
     if rows * terms * columns < FEWEST_PRODUCTS or (is_turned and min(rows, terms) < FEWEST_ROWS):
+        raise Declined
+    if (rows * columns if settings.transpose_a else b.size) > MOST_WEIGHTS:
         raise Declined
     out = plan.output((rows, columns))
     work = rows * (terms + 4) * plan.whole(columns) / plan.lanes

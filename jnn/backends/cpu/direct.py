@@ -11,7 +11,8 @@ from jnn.backends.cpu.plan import Block, Plan, View
 from jnn.backends.cpu.steps import block_of, cropped, padded, product
 from jnn.layers.window import Window
 
-NARROW = 1.55, 2.2
+CACHE_BYTES = 1 << 20
+"""About a core's second-level cache."""
 BLOCK_PIXELS = 128
 """Small images go through several at a time, so that each weight serves about so many outputs."""
 
@@ -42,7 +43,7 @@ class Direct:
 
     @property
     def block(self) -> int:
-        return -(-BLOCK_PIXELS // math.prod(self.window.out))
+        return -(-BLOCK_PIXELS * self._heaviness // math.prod(self.window.out))
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -87,10 +88,15 @@ class Direct:
             dz = dz[..., : self.features].transpose(0, 2, 1, 3)
             product(block, dz("rrrt"), weights("stc"), out("rrrscc"), add=True)
 
+    @property
+    def _heaviness(self) -> int:
+        """Weights that come from beyond the cache take so many times as long to go through."""
+        return min(4, 1 + math.prod(self.sums_shape) * self.plan.dtype.itemsize // CACHE_BYTES)
+
     def _row_work(self, terms: int) -> float:
         """A product one or two vectors wide waits for its loads, and each has a start and an end."""
         vectors = self.plan.whole(self.features) // self.plan.lanes
-        return (terms + 4) * {1: NARROW[0], 2: NARROW[1]}.get(vectors, vectors)
+        return (terms + 4) * {1: 1.55, 2: 2.2}.get(vectors, vectors)
 
     def _windows(self, block: Block, x: View) -> View:
         window = self.window

@@ -58,12 +58,12 @@ class Lines(Direct):
         inputs = math.prod(self.window.stride) * self.channels / self.plan.lanes
         pixel = self._row_work(terms) + TRANSFORM_WORK * (inputs + vectors)
         return self.side * (
-            self.images * self.tiles * self.window.out[1] * pixel + WEIGHT_WORK * terms * vectors
+            self.images * self.tiles * self.window.out[1] * pixel + WEIGHT_WORK * self._heaviness * terms * vectors
         )
 
     @property
     def block(self) -> int:
-        return max(1, round(CHUNK_PIXELS / (self.tiles * self.window.out[1])))
+        return max(1, round(CHUNK_PIXELS * self._heaviness / (self.tiles * self.window.out[1])))
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -182,7 +182,7 @@ class Lines(Direct):
     def _chunks(self, block: Block) -> Iterator[tuple[slice, View, View]]:
         """Yield some of the block's tiles, and room for their inputs and outputs transformed."""
         count, across = block.size * self.tiles, self.window.out[1]
-        size = -(-count // max(1, round(count * across / CHUNK_PIXELS)))
+        size = -(-count // max(1, round(count * across / (CHUNK_PIXELS * self._heaviness))))
         v = block.scratch((size, self.window.stride[0], *self._margin[0][1:]), self.side)
         m = block.scratch((size, across, self.sums_shape[-1]), self.side)
         for first in range(0, count, size):

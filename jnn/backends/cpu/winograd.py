@@ -50,12 +50,12 @@ class Winograd(Direct):
     def work(self) -> float:
         c, f = (-(-n // self.plan.lanes) for n in (self.channels, self.features))
         tile = self._row_work(self.channels) + TRANSFORM_WORK.get(self.side, 10) * (c + f)
-        weights = WEIGHT_WORK * self.channels * f
+        weights = WEIGHT_WORK * self._heaviness * self.channels * f
         return self.side**2 * (self.images * math.prod(self.grid) * tile + weights)
 
     @property
     def block(self) -> int:
-        return max(1, round(TILES / math.prod(self.grid)))
+        return max(1, round(TILES * self._heaviness / math.prod(self.grid)))
 
     @property
     def extent(self) -> tuple[int, ...]:
@@ -131,7 +131,7 @@ class Winograd(Direct):
     def _chunks(self, block: Block) -> Iterator[tuple[slice, View, View]]:
         """Yield some of the block's tiles, and room for their inputs and outputs transformed."""
         count = block.size * math.prod(self.grid)
-        size = -(-count // max(1, round(count / TILES)))
+        size = -(-count // max(1, round(count / (TILES * self._heaviness))))
         widths = map(self.plan.whole, (self.channels, self.features))
         v, m = (block.scratch((size, width), self.side**2) for width in widths)
         for first in range(0, count, size):
