@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +18,27 @@ import jnn
 from experiments.bench import report
 from experiments.bench.cases import CASES, Case
 
-LIBRARIES = ["jnn", "torch", "flax", "equinox", "sklearn"]
+LIBRARIES = ["jnn", "one-core", "torch", "flax", "equinox", "sklearn"]
+ON_JAX = ["jnn", "one-core", "flax", "equinox"]
+COLD = ["cnn-128", "fast", "784-256-10", "pairs"]
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "4000000000"}
 """For PyTorch, which is up to twice as fast if glibc keeps the memory that each step frees."""
 
 
 class Worker:
-    def __init__(self, library: str, name: str, data: Path, options: argparse.Namespace) -> None:
-        python, env = sys.executable, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        if library == "torch":
-            python, env = options.torch_python, KEEP_MEMORY
+    def __init__(self, python: str, library: str, job: list[str], **env: str) -> None:
+        env |= KEEP_MEMORY if library == "torch" else {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         self.library, self.began = library, time.perf_counter()
         self.process = subprocess.Popen(
-            [python, "-m", "experiments.bench.worker", library, name, data, str(options.epochs)],
+            [python, "-m", "experiments.bench.worker", library, *job],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env=os.environ | env,
         )
 
-    def ask(self, command: str) -> Any:
-        print(command, file=self.process.stdin, flush=True)
+    def ask(self, *command: Any) -> Any:
+        print(json.dumps(command), file=self.process.stdin, flush=True)
         for line in self.process.stdout:
             if line.startswith("answer "):
                 return json.loads(line.removeprefix("answer "))
@@ -60,47 +61,36 @@ def examples(case: Case) -> dict[str, np.ndarray]:
     return {"x": x.reshape(case.rows, *case.shape), "y": y}
 
 
-def try_settings(worker: Worker, skip: list[str]) -> dict[str, float]:
-    settings = [s for s in worker.ask("settings") if not any(word in s for word in skip)]
-    rates = dict.fromkeys(settings, 0.0)
-    for setting in settings if len(settings) > 1 else ():
-        worker.ask(f"start {setting}")
-        worker.ask("step")
-        rates[setting] = max(worker.ask("train") for _ in range(2))
-    worker.close()
-    return rates
-
-
-def measure(name: str, data: Path, options: argparse.Namespace) -> dict[str, Any]:
-    workers, found = {}, {}
+def measure(name: str, data: str, options: argparse.Namespace) -> dict[tuple[str, str], Any]:
+    """Return each contestant's figures, by its interpreter and its library."""
+    job, workers = [name, data, str(options.epochs)], {}
     for library in options.libraries:
-        tried = {"fit": 0.0}
-        if library != "jnn":
-            tried = try_settings(Worker(library, name, data, options), options.skip)
-        if not tried:
-            continue
-        setting = max(tried, key=tried.get)
-        worker = Worker(library, name, data, options)
-        worker.ask(f"start {setting}")
-        own = found[library] = {"setting": setting, "tried": tried}
-        own["loss"], own["first step"] = worker.ask("step"), worker.age()
-        if library == "jnn":  # fit cannot stop after one step, so that was a job of its own
-            worker.close()
-            worker = Worker(library, name, data, options)
-            worker.ask(f"start {setting}")
-        workers[library] = worker
-        own["memory"], own["process"] = worker.ask("job"), worker.age()
-    losses = {library: own["loss"] for library, own in found.items()}
-    if not np.ptp(list(losses.values())) < 2e-3 * min(losses.values()):
+        for python in options.pythons if library in ON_JAX else [options.torch_python]:
+            workers[python, library] = Worker(python, library, job)
+    with ThreadPoolExecutor(2) as pool:  # compiling is not timed here
+        prepared = pool.map(lambda worker: worker.ask("prepare", options.skip), workers.values())
+        losses = {key: own for key, own in zip(workers, prepared, strict=True) if own}
+    first = [loss for own in losses.values() for loss in own.values()]
+    if not np.ptp(first) < 2e-3 * min(first):
         raise RuntimeError(f"{name}: the losses from the same weights differ: {losses}")
 
-    commands = {"train": "train", "predict": f"predict {CASES[name].rows}", "one row": "predict 1"}
-    for key, command in commands.items():
-        for _ in range(options.rounds if key == "train" else min(options.rounds, 3)):
-            for library, worker in workers.items():
-                if key == "train" or (library in ("jnn", "torch") and name in report.PREDICTED):
-                    found[library].setdefault(key, []).append(worker.ask(command))
+    found: dict[tuple[str, str], Any] = {key: {} for key in losses}
+    for task in "train", "predict", "one row":
+        tried = {key: workers[key].ask("try", task) for key in found}
+        best = {key: max(rates, key=rates.get) for key, rates in tried.items() if rates}
+        for key, setting in best.items():
+            found[key][task] = {"setting": setting, "tried": tried[key], "rates": []}
+        for _ in range(options.rounds if task == "train" else min(options.rounds, 3)):
+            for key, setting in best.items():
+                found[key][task]["rates"].append(workers[key].ask("time", task, setting))
     for worker in workers.values():
+        worker.close()
+
+    for (python, library), own in found.items() if name in options.cold else ():
+        tried = own["train"]["tried"]
+        setting = max((each for each in tried if "compile" not in each), key=tried.get)
+        worker = Worker(python, library, job, JAX_ENABLE_COMPILATION_CACHE="false")
+        own["cold"] = {"memory": worker.ask("job", setting), "seconds": worker.age()}
         worker.close()
     return found
 
@@ -110,17 +100,27 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES)
     parser.add_argument("--skip", nargs="+", default=[], help="peers' settings, such as compile")
+    parser.add_argument("--cold", nargs="*", default=COLD, help="cases to time from a cold start")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--epochs", type=int, default=1, help="multiplies each job, for a GPU")
+    parser.add_argument("--pythons", nargs="+", default=[sys.executable], help="one for each JAX")
     parser.add_argument("--torch-python", default=sys.executable, help="if PyTorch is elsewhere")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
     options = parser.parse_args()
-    results = {}
+    code = "import jax; print('JAX', jax.__version__, end='')"
+    versions = {p: subprocess.check_output([p, "-c", code], text=True) for p in options.pythons}
+    results: dict[str, Any] = {version: {} for version in versions.values()}
     with tempfile.TemporaryDirectory() as folder:
         for name in options.cases:
             for key, array in examples(CASES[name]).items():
                 np.save(Path(folder, key), array)
-            results[name] = measure(name, Path(folder), options)
+            found = measure(name, folder, options)
+            for python, version in versions.items():
+                results[version][name] = {
+                    library: own
+                    for (where, library), own in found.items()
+                    if where == python or library not in ON_JAX
+                }
             print(f"timed {name}", file=sys.stderr)
             text = report.write(results, options.out)
     print(text)

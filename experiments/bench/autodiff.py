@@ -12,7 +12,14 @@ from experiments.bench.cases import Case
 
 
 def settings(case: Case) -> list[str]:
-    return ["step", "scan"]
+    return ["step", "scan", *["reshape step", "reshape scan"] * case.has_tiling_pool]
+
+
+def pool_by_reshape(kind: str, size: int, x: Array) -> Array:
+    """For (N, H, W, C). XLA's CPU back end differentiates this faster than a sliding window."""
+    n, height, width, channels = len(x), x.shape[1] // size, x.shape[2] // size, x.shape[3]
+    cells = x[:, : height * size, : width * size].reshape(n, height, size, width, size, channels)
+    return cells.max((2, 4)) if kind == "max" else cells.mean((2, 4))
 
 
 class Loop:
@@ -37,31 +44,40 @@ class Loop:
         # Flat lists, so that a call does not pay to walk a library's own tree of modules.
         self.carry, tree = jax.tree.flatten((params, state, optimizer.init(params), np.float32(0)))
 
-        def step(carry: list[Array], x: Array, y: Array) -> list[Array]:
+        def step(carry: list[Array], x: Array, y: Array, rows: Array) -> list[Array]:
             params, state, moments, _ = tree.unflatten(carry)
+            x, y = (a.at[rows].get(mode="promise_in_bounds") for a in (x, y))
             (value, state), grads = jax.value_and_grad(loss, has_aux=True)(params, state, x, y)
             updates, moments = optimizer.update(grads, moments)
             return jax.tree.leaves((optax.apply_updates(params, updates), state, moments, value))
 
-        def scan(carry: list[Array], x: Array, y: Array, steps: int) -> list[Array]:
-            return lax.fori_loop(
-                0, steps, lambda i, carry: step(carry, x[i % len(x)], y[i % len(x)]), carry
-            )
+        def scan(carry: list[Array], x: Array, y: Array, order: Array, steps: int) -> list[Array]:
+            def body(i: Array, carry: list[Array]) -> list[Array]:
+                # The barrier lets XLA compile a tiny loop whole, as in jnn's own.
+                return step(carry, x, y, lax.optimization_barrier(order[i]))
 
-        x, y = (a.reshape(-1, case.batch, *a.shape[1:]) for a in data)
-        self.scans = setting == "scan"
-        self.data = jax.device_put((x, y) if self.scans else list(zip(x, y, strict=True)))
-        self.run = jax.jit(scan if self.scans else step)
+            return lax.fori_loop(0, steps, body, carry)
+
+        self.case, self.scans, self.data = case, "scan" in setting, jax.device_put(data)
+        self.orders, self.run = case.batches(), jax.jit(scan if self.scans else step)
 
     def first_step(self) -> float:
-        self.train(1)
+        order = next(self.orders)
+        order[0] = np.arange(self.case.batch)
+        self._steps(order, 1)
         return float(self.carry[-1])
 
     def train(self, steps: int) -> int:
-        if self.scans:
-            self.carry = self.run(self.carry, *self.data, steps)
-        else:
-            for i in range(steps):
-                self.carry = self.run(self.carry, *self.data[i % len(self.data)])
+        left = steps
+        while left > 0:
+            self._steps(order := next(self.orders), min(left, len(order)))
+            left -= len(order)
         jax.block_until_ready(self.carry)
         return steps
+
+    def _steps(self, order: np.ndarray, count: int) -> None:
+        if self.scans:
+            self.carry = self.run(self.carry, *self.data, order, count)
+        else:
+            for rows in order[:count]:
+                self.carry = self.run(self.carry, *self.data, rows)

@@ -45,8 +45,19 @@ class Case:
         return self.shape == (2,)
 
     @property
+    def has_tiling_pool(self) -> bool:
+        return any(k in ("max", "avg") and s[0] == s[1] for k, *s in _leaves(self.layers))
+
+    @property
     def steps(self) -> int:
         return self.rows // self.batch * self.epochs
+
+    def batches(self) -> Iterator[np.ndarray]:
+        """For the peers: each epoch's batches of row numbers, shuffled, for many epochs at once."""
+        rng, rows = np.random.default_rng(0), np.arange(self.rows, dtype=np.int32)
+        epochs = np.tile(rows, (max(1, 65_536 // self.rows), 1))
+        while True:
+            yield rng.permuted(epochs, axis=1).reshape(-1, self.batch)
 
     def weights(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
         """Each Conv's and Dense's weight (HWIO, or in by out), and the shape before any Flatten."""
@@ -97,7 +108,7 @@ _STRIDES = [same(24, 3, 2), RELU, same(48, 3, 2), RELU, same(96, 3, 2), RELU]
 _STEM = [same(32, 7, 2), RELU, ("max", 3, 2), conv(48, 1), RELU, same(48), RELU]
 _AVERAGES = [conv(12, 5), RELU, ("avg", 2, 2), conv(20, 5), RELU, ("avg", 2, 2)]
 _NORMED = [same(16, bias=False), NORM, RELU, POOL, same(40, bias=False), NORM, RELU, POOL]
-OTHERS = {
+COLOUR = {
     "pairs": Case([*_PAIRS, FLATTEN, *head(128, 10)], 64, _COLOUR, 1024),
     "strides": Case([*_STRIDES, FLATTEN, *head(10)], 256, _COLOUR, 8192),
     "stem": Case([*_STEM, MEAN, *head(10)], 32, _LARGE, 2048),
@@ -107,14 +118,13 @@ OTHERS = {
     "large": Case(_two(same(16), same(32), 10), 512, _LARGE, 2048),
 }
 
-# MAIN and OTHERS were profiled while the fast path was written. These were not: keep it so.
 _VGG = [same(48), RELU, same(48), RELU, POOL, same(96), RELU, POOL]
 _DOWN = [same(20, 5, 2), RELU, same(40, 3, 2), RELU, same(80, 3, 2), RELU]
 _WIDE = [same(24, 7), RELU, ("max", 3, 3), conv(64, 1), RELU, same(64), RELU, POOL]
 _SMOOTH = [same(32, 5), RELU, ("avg", 2, 2), same(64), RELU, ("avg", 2, 2)]
 _SCALED = [same(32, 3, 2), NORM, RELU, same(64), NORM, RELU, POOL]
 _NECK = "residual", [conv(24, 1), RELU, same(24), RELU, conv(64, 1)]
-UNTUNED = {
+COLOUR |= {
     "vgg": Case([*_VGG, FLATTEN, *head(10)], 32, _COLOUR, 1024),
     "down": Case([*_DOWN, MEAN, *head(10)], 128, _LARGE, 4096),
     "wide": Case([*_WIDE, FLATTEN, *head(10)], 256, _COLOUR, 4096),
@@ -122,5 +132,27 @@ UNTUNED = {
     "scaled": Case([*_SCALED, MEAN, *head(10)], 64, _LARGE, 1024),
     "neck": Case([same(64), RELU, POOL, _NECK, RELU, POOL, FLATTEN, *head(10)], 16, _COLOUR, 2048),
 }
-CASES = MAIN | OTHERS | UNTUNED
+
+# The cases above were profiled while the kernels were tuned. These were written after: keep it so.
+_QUICK = [same(32, 5), RELU, ("max", 3, 2), same(32, 5), RELU, ("avg", 3, 2), same(64, 5), RELU]
+_ALL = [same(36), RELU, same(36, 3, 2), RELU, same(72), RELU, same(72, 3, 2), RELU, conv(10, 1)]
+_ATARI = [conv(32, 8, 4), RELU, conv(64, 4, 2), RELU, conv(64, 3), RELU]
+_SIGNS = [conv(28, 7), RELU, POOL, conv(44, 4), RELU, POOL, conv(60, 4), RELU, POOL]
+_DIGITS = [conv(32, 3), RELU, conv(64, 3), RELU, POOL]
+
+
+def _stage(features: int, stride: int) -> list[Spec]:
+    block = [same(features, bias=False), NORM, RELU, same(features, bias=False), NORM]
+    return [same(features, 3, stride, False), NORM, RELU, ("residual", block), RELU]
+
+
+UNTUNED = {
+    "quick": Case([*_QUICK, ("avg", 3, 2), FLATTEN, *head(64, 10)], 100, _COLOUR, 2000),
+    "poolless": Case([*_ALL, MEAN], 64, _COLOUR, 1024),
+    "stages": Case([*_stage(16, 1), *_stage(32, 2), MEAN, *head(10)], 128, _COLOUR, 1024),
+    "atari": Case([*_ATARI, FLATTEN, *head(512, 10)], 32, (84, 84, 4), 1024, adam=True),
+    "signs": Case([*_SIGNS, FLATTEN, *head(100, 10)], 48, (48, 48, 3), 1920),
+    "digits": Case([*_DIGITS, FLATTEN, *head(128, 10)], 64, rows=3200, adam=True),
+}
+CASES = MAIN | COLOUR | UNTUNED
 BATCHED_CNNS = [name for name, case in CASES.items() if len(case.shape) == 3 and case.batch > 1]

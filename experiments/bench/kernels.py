@@ -73,13 +73,20 @@ def rows(name: str, peak: float) -> Iterator[list[str]]:
         for i in (0, 1) if number else (0,):
             seconds.append(best_seconds(lambda *a, f=layer.backward, i=i: f(*a)[i], own, saved, y))
 
-        method = conv.cheapest(x, own["weight"], layer.settings(own, layer.tail))
-        side, (k, _, c, f) = getattr(method, "side", None), own["weight"].shape
+        settings, (k, _, c, f) = layer.settings(own, layer.tail), own["weight"].shape
+        methods = [conv.cheapest(x, own["weight"], settings, for_dx) for for_dx in (0, 0, 1)]
         plain = 2 * case.batch * math.prod(site.output) * k * k * c
-        done = 2 * case.batch * math.prod(method.grid) * side**2 * c * f if side else plain
-        cells = [f"{plain / s / 1e9:.0f}, {done / s / peak:.0%}" for s in seconds]
+        cells = [
+            f"{plain / s / 1e9:.0f}, {2 * method.multiplications / s / peak:.0%}"
+            for s, method in zip(seconds, methods, strict=False)
+        ]
         shape = f"{site.input[0]}x{site.input[1]}, {c} to {f}, {k}x{k}/{site.layer.stride[0]}"
-        yield [name, shape, f"Winograd {side}" if side else "direct", *cells, ""][:6]
+        yield [name, shape, described(methods[0]), *cells, ""][:6]
+
+
+def described(method: Any) -> str:
+    inner = f" {method.cell}, {described(method.wide)}" if hasattr(method, "wide") else ""
+    return f"{type(method).__name__}{inner} {getattr(method, 'side', '')}".strip()
 
 
 def main() -> None:

@@ -10,23 +10,52 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jnn
-from experiments.bench.cases import CASES, MAIN, OTHERS, UNTUNED
+from experiments.bench.cases import BATCHED_CNNS, CASES, UNTUNED
 
 NAMES = {"jnn": "jnn", "torch": "PyTorch", "flax": "Flax", "equinox": "Equinox"}
 NAMES |= {"sklearn": "scikit-learn"}
 PEERS = {"PyTorch": ["torch"], "Flax or Equinox": ["flax", "equinox"]}
-PREDICTED = ["cnn-128", "convnet", "lenet", "fast"]
+MEASURES = {
+    "Training, x PyTorch": (["torch"], "train"),
+    "Training, x Flax or Equinox": (["flax", "equinox"], "train"),
+    "Training, x jnn on one core": (["one-core"], "train"),
+    "Prediction, x PyTorch": (["torch"], "predict"),
+    "One row, x PyTorch": (["torch"], "one row"),
+}
 Results = dict[str, dict[str, Any]]
+"""For one version of JAX: by case and library."""
 
 
-def ratio(found: dict[str, Any], peers: list[str], key: str = "train") -> float:
-    """jnn's median over that of the fastest of the peers, or NaN if one side did not run."""
-    rates = [median(found[peer][key]) for peer in peers if peer in found]
-    return median(found["jnn"][key]) / max(rates) if rates and "jnn" in found else np.nan
+def ratio(found: dict[str, Any], peers: list[str], task: str = "train") -> float:
+    """jnn's speed over the fastest peer's, or NaN if one side did not run.
+
+    It is the median of the ratios within each round, which a drift in the machine's speed spares.
+    """
+    ours, *theirs = (found.get(library, {}).get(task) for library in ("jnn", *peers))
+    rates = [own["rates"] for own in theirs if own]
+    return (
+        min(median(np.divide(ours["rates"], each)) for each in rates) if ours and rates else np.nan
+    )
 
 
 def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def summary(results: Results) -> str:
+    """Each measure's geometric mean and its lowest row."""
+    groups = {"Tuned to": [n for n in BATCHED_CNNS if n not in UNTUNED], "Not tuned to": UNTUNED}
+    rows = []
+    for measure, (peers, task) in MEASURES.items():
+        rows.append([measure])
+        for members in groups.values():
+            ratios = {n: ratio(results[n], peers, task) for n in members if n in results}
+            ratios = {name: value for name, value in ratios.items() if np.isfinite(value)}
+            if lowest := min(ratios, key=ratios.__getitem__, default=""):
+                mean = geometric_mean(ratios.values())
+                lowest = f"{mean:.2f} over {len(ratios)}; lowest {ratios[lowest]:.2f}, `{lowest}`"
+            rows[-1].append(lowest)
+    return markdown(["Geometric mean of the batched CNNs", *groups], rows)
 
 
 def tables(results: Results) -> str:
@@ -35,42 +64,37 @@ def tables(results: Results) -> str:
     for name, found in results.items():
         each = [found.get(library) for library in ran]
         rates = [_rate(own["train"]) if own else "" for own in each]
-        ratios = [_times(ratio(found, peers)) for peers in PEERS.values()]
-        setting = found["torch"]["setting"] if "torch" in found else ""
-        training.append([name, str(CASES[name].batch), *rates, *ratios, setting])
-        line = "{first step:.1f} / {process:.1f} / {memory:,.0f}"
-        cold.append([name, *(line.format_map(own) if own else "" for own in each)])
-        if name in PREDICTED and {"jnn", "torch"} <= found.keys():
-            both = found["jnn"], found["torch"]
-            many = [
-                *(_rate(o["predict"]) for o in both),
-                _times(ratio(found, ["torch"], "predict")),
-            ]
-            predicting.append([name, *many, *(f"{1e6 / median(o['one row']):.0f}" for o in both)])
+        ratios = [_times(ratio(found, *measure)) for measure in MEASURES.values()]
+        torch = found.get("torch", {})
+        setting = torch["train"]["setting"] if torch else ""
+        training.append([name, str(CASES[name].batch), *rates, *ratios[:3], setting])
+        if "cold" in found.get("jnn", ()):
+            line = "{seconds:.1f} / {memory:,.0f}"
+            cold.append([name, *(line.format_map(own["cold"]) if own else "" for own in each)])
+        if "predict" in torch and "jnn" in found:
+            many = [_rate(own["predict"]) for own in (found["jnn"], torch)]
+            one = [f"{1e6 / median(own['one row']['rates']):.0f}" for own in (found["jnn"], torch)]
+            settings = "; ".join(torch[task]["setting"] for task in ("predict", "one row"))
+            predicting.append([name, *many, ratios[3], *one, settings])
 
-    names, means = [NAMES[library] for library in ran], []
-    groups = {"main CNNs": [n for n in MAIN if len(MAIN[n].shape) == 3], "others": list(OTHERS)}
-    groups["untuned"] = list(UNTUNED)
-    for group, members in groups.items():
-        for peer, libraries in PEERS.items():
-            ratios = [ratio(results[name], libraries) for name in members if name in results]
-            if ratios and np.isfinite(ratios).all():
-                means.append(f"- Geometric mean, {group}: {geometric_mean(ratios):.2f} x {peer}")
-    against = [f"x {peer}" for peer in PEERS]
+    names, against = [NAMES[library] for library in ran], [f"x {peer}" for peer in PEERS]
+    one_row = ["jnn, µs", "PyTorch, µs", "PyTorch's settings"]
     parts = [
+        summary(results),
         "Training: examples a second, as the median ± half the range.",
-        markdown(["Network", "Batch", *names, *against, "PyTorch's setting"], training),
-        "\n".join(means),
-        "From process start: seconds to the first step / seconds to the job's end / peak MB.",
-        markdown(["Network", *names], cold),
+        markdown(
+            ["Network", "Batch", *names, *against, "x one core", "PyTorch's setting"], training
+        ),
         "Prediction: examples a second, and microseconds for one row.",
-        markdown(["Network", "jnn", "PyTorch", against[0], "jnn, µs", "PyTorch, µs"], predicting),
+        markdown(["Network", "jnn", "PyTorch", against[0], *one_row], predicting),
+        "From process start: seconds to the job's end / peak MB.",
+        markdown(["Network", *names], cold),
     ]
     return "\n\n".join(parts) + "\n"
 
 
 def chart(results: Results) -> Figure:
-    figure = Figure(figsize=(9, 1 + 0.24 * len(results)), layout="constrained")
+    figure = Figure(figsize=(9, 1 + 0.22 * len(results)), layout="constrained")
     labels = [f"{'cnn' if 'cnn' in name else name}, batch {CASES[name].batch}" for name in results]
     axes = figure.subplots(1, 2, sharey=True)
     for ax, (peer, libraries) in zip(axes, PEERS.items(), strict=True):
@@ -88,17 +112,19 @@ def chart(results: Results) -> Figure:
     return figure
 
 
-def write(results: Results, folder: Path) -> str:
+def write(by_version: dict[str, Results], folder: Path) -> str:
+    """The chart is of the first version."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "results.json").write_text(json.dumps(results, indent=1))
-    (folder / "tables.md").write_text(text := tables(results), "utf-8")
-    jnn.plots.save(chart(results), folder / "speed.png")
+    (folder / "results.json").write_text(json.dumps(by_version, indent=1))
+    text = "\n".join(f"## {version}\n\n{tables(each)}" for version, each in by_version.items())
+    (folder / "tables.md").write_text(text, "utf-8")
+    jnn.plots.save(chart(next(iter(by_version.values()))), folder / "speed.png")
     return text
 
 
-def _rate(rates: list[float]) -> str:
-    middle = median(rates)
-    return f"{float(f'{middle:.3g}'):,.0f} ±{np.ptp(rates) / 2 / middle:.0%}"
+def _rate(timed: dict[str, Any]) -> str:
+    middle = median(timed["rates"])
+    return f"{float(f'{middle:.3g}'):,.0f} ±{np.ptp(timed['rates']) / 2 / middle:.0%}"
 
 
 def _times(ratio: float) -> str:

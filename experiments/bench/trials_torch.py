@@ -37,8 +37,9 @@ def norms(folder: str, name: str) -> Found:
         grads = func.grad(lambda p: _loss(job.model, p, x[None], y[None]))(params)
         return torch.stack([grad.norm() for grad in grads.values()]).norm()
 
-    func.vmap(norm)(*job.batches[0])
-    return {"seconds": 1 / rate(lambda: len([func.vmap(norm)(*job.batches[0]).cpu()]))}
+    batch = job.batches[0]
+    func.vmap(norm)(*batch)
+    return {"seconds": 1 / rate(lambda: len([func.vmap(norm)(*batch).cpu()]))}
 
 
 def many(folder: str, name: str, count: str, way: str) -> Found:

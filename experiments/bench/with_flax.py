@@ -1,50 +1,58 @@
-"""Flax NNX."""
+"""Flax Linen, which compiles to the same program as Flax NNX and runs on every version of JAX."""
 
-from typing import Any
-
+import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen as nn
 from jax import Array
 
-from experiments.bench.autodiff import Loop, settings
+from experiments.bench.autodiff import Loop, pool_by_reshape, settings
 from experiments.bench.cases import Case, Spec
 
 __all__ = ["Contestant", "settings"]
 
 
-class Residual(nnx.Sequential):
-    def __call__(self, x: Array) -> Array:
-        return x + super().__call__(x)
-
-
 class Contestant(Loop):
     def __init__(self, case: Case, x: np.ndarray, y: np.ndarray, setting: str) -> None:
-        weights, rngs, features = case.weights(), nnx.Rngs(0), 0
-
-        def layer(spec: Spec) -> Any:
-            nonlocal features
+        def layer(spec: Spec, x: Array) -> Array:
             kind, *sizes = spec
             if kind == "residual":
-                return Residual(*map(layer, sizes[0]))
+                return x + layers(sizes[0], x)
             if kind == "norm":
-                return nnx.BatchNorm(features, momentum=0.9, rngs=rngs)
+                return nn.BatchNorm(use_running_average=False, momentum=0.9)(x)
+            if kind in ("max", "avg") and "reshape" in setting and sizes[0] == sizes[1]:
+                return pool_by_reshape(kind, sizes[0], x)
             if kind in ("max", "avg"):
-                return lambda x: getattr(nnx, f"{kind}_pool")(x, *((n, n) for n in sizes))
-            if kind not in ("conv", "dense"):
-                others = {"flatten": lambda x: x.reshape(len(x), -1)}
-                return (others | {"mean": lambda x: x.mean((1, 2))}).get(kind) or getattr(nnx, kind)
-            weight, features = next(weights)[0], sizes[0]
-            given = {"kernel_init": lambda *_: jnp.asarray(weight), "rngs": rngs}
+                return getattr(nn, f"{kind}_pool")(x, *((n, n) for n in sizes))
+            if kind == "conv":
+                features, kernel, stride, padding, bias = sizes
+                return nn.Conv(features, (kernel, kernel), stride, padding, use_bias=bias)(x)
             if kind == "dense":
-                return nnx.Linear(*weight.shape, **given)
-            given |= {"padding": sizes[3], "use_bias": sizes[4]}
-            return nnx.Conv(*weight.shape[2:], weight.shape[:2], sizes[2], **given)
+                return nn.Dense(sizes[0])(x)
+            others = {"flatten": lambda x: x.reshape(len(x), -1), "mean": lambda x: x.mean((1, 2))}
+            return (others.get(kind) or getattr(nn, kind))(x)
 
-        graph, params, state = nnx.split(nnx.Sequential(*map(layer, case.layers)), nnx.Param, ...)
+        def layers(specs: list[Spec], x: Array) -> Array:
+            for spec in specs:
+                x = layer(spec, x)
+            return x
 
-        def apply(params: Any, state: Any, x: Array) -> tuple[Array, Any]:
-            model = nnx.merge(graph, params, state, copy=True)
-            return model(x), nnx.state(model, nnx.BatchStat)
+        class Network(nn.Module):
+            @nn.compact
+            def __call__(self, x: Array) -> Array:
+                return layers(case.layers, x)
 
-        super().__init__(case, (x, y), setting, apply, params, state)
+        state = jax.tree.map_with_path(
+            lambda path, leaf: np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32),
+            jax.eval_shape(Network().init, jax.random.key(0), x[:1]),
+        )
+        params, counts = state.pop("params"), {"Conv": 0, "Dense": 0}
+        for weight, _ in case.weights():
+            kind = "Conv" if weight.ndim == 4 else "Dense"
+            params[f"{kind}_{counts[kind]}"]["kernel"] = weight
+            counts[kind] += 1
+
+        def apply(params: dict, state: dict, x: Array) -> tuple[Array, dict]:
+            return Network().apply(state | {"params": params}, x, mutable=list(state))
+
+        super().__init__(case, (x, y), setting, apply, *jax.tree.map(jnp.asarray, (params, state)))

@@ -54,9 +54,9 @@ class Contestant:
         return float(self.fit(self.case.batch, 1, False).step_losses[0])
 
     def train(self, steps: int) -> int:
-        """Always the whole job."""
-        self.fit(self.case.rows, self.case.epochs, True)
-        return self.case.steps
+        """Whole epochs. Each call checks the data again."""
+        each = self.case.rows // self.case.batch
+        return self.fit(self.case.rows, -(-steps // each), True).epochs * each
 
-    def predictors(self, rows: int) -> list[Callable[[], int]]:
-        return [lambda: len(jnn.predict(self.model, self.params, self.x[:rows]))]
+    def predictors(self, rows: int) -> dict[str, Callable[[], int]]:
+        return {"": lambda: len(jnn.predict(self.model, self.params, self.x[:rows]))}

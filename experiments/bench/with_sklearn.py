@@ -29,6 +29,7 @@ class Contestant:
         self.model.coefs_ = [weight for weight, _ in self.case.weights()]
         self.model.intercepts_ = [0 * bias for bias in self.model.intercepts_]
         self.train(1)
+        self.model.shuffle = True
         return float(self.model.loss_)
 
     def train(self, steps: int) -> int:

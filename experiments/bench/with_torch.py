@@ -1,4 +1,4 @@
-"""PyTorch, with a fused optimizer and its batches cut beforehand."""
+"""PyTorch, with a fused optimizer."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -18,7 +18,7 @@ if DEVICE == "cuda":  # TensorFloat-32, which is JAX's default there
 
 def settings(case: Case) -> list[str]:
     layout = "channels-last " * (len(case.shape) == 3)
-    found = ["eager", f"{layout}eager", "one thread"] + [f"{layout}one thread"] * (case.batch < 64)
+    found = ["eager", f"{layout}eager", f"{layout}one thread"]
     found = [f"{layout}eager", f"{layout}graph"] if DEVICE == "cuda" else found
     return list(dict.fromkeys([*found, f"{layout}compile"]))
 
@@ -78,11 +78,12 @@ class Contestant:
     threads = torch.get_num_threads()
 
     def __init__(self, case: Case, x: np.ndarray, y: np.ndarray, setting: str) -> None:
-        torch.set_num_threads(1 if "one thread" in setting else self.threads)
+        self.threads = 1 if "one thread" in setting else self.threads
+        torch.set_num_threads(self.threads)
+        self.case, self.setting, self.orders = case, setting, case.batches()
         self.model, self.graph = build(case, "last" in setting), "graph" in setting
         self.x, y = tensor(x, "last" in setting), torch.from_numpy(y).to(DEVICE)
-        y = y if case.is_xor else y.long()
-        self.batches = list(zip(self.x.split(case.batch), y.split(case.batch), strict=True))
+        self.y = y if case.is_xor else y.long()
         make = partial(torch.optim.Adam, capturable=self.graph) if case.adam else torch.optim.SGD
         self.optimizer = make(self.model.parameters(), case.rate, fused=True)
 
@@ -101,9 +102,10 @@ class Contestant:
         return loss.detach()
 
     def first_step(self) -> float:
+        batch = self.take(torch.arange(self.case.batch, device=DEVICE))
         if not self.graph:
-            return self.step(*self.batches[0]).item()
-        held, graph = [t.clone() for t in self.batches[0]], torch.cuda.CUDAGraph()
+            return self.step(*batch).item()
+        held, graph = batch, torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             first = [self.step(*held).item() for _ in range(3)][0]
@@ -119,20 +121,42 @@ class Contestant:
         self.step = replay
         return first
 
+    @property
+    def batches(self) -> list[tuple[Tensor, Tensor]]:
+        return list(zip(self.x.split(self.case.batch), self.y.split(self.case.batch), strict=True))
+
+    def take(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Copy whole rows as they lie in memory."""
+        if "last" not in self.setting:
+            return self.x.index_select(0, rows), self.y.index_select(0, rows)
+        x = self.x.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
+        return x, self.y.index_select(0, rows)
+
     def train(self, steps: int) -> int:
-        for i in range(steps):
-            loss = self.step(*self.batches[i % len(self.batches)])
+        torch.set_num_threads(self.threads)
+        left = steps
+        while left > 0:
+            for rows in torch.from_numpy(next(self.orders)[:left]).to(DEVICE, torch.int64):
+                loss, left = self.step(*self.take(rows)), left - 1
         loss.item()
         return steps
 
-    def predictors(self, rows: int) -> list[Callable[[], int]]:
-        """One for each batch size worth trying."""
+    def predictors(self, rows: int) -> dict[str, Callable[[], int]]:
+        """One for each batch size worth trying. Compiling may fold and repack the weights."""
+        model = build(self.case, "last" in self.setting).eval()
+        sizes = (1024, rows) if DEVICE == "cuda" else (32, 128, 512)
+        if "compile" in self.setting:
+            model, sizes = torch.compile(model, dynamic=False, options={"freezing": True}), (128,)
+        if self.threads == 1 and rows > 1:
+            return {}
 
         @torch.inference_mode()
         def predict(size: int) -> int:
-            self.model.eval()
             torch.set_num_threads(self.threads)
-            return len(torch.cat([self.model(x) for x in self.x[:rows].split(size)]).cpu())
+            if rows == 1:
+                return len(model(self.x[:1]).cpu())
+            return len(
+                torch.cat([model(x) for x in self.x[: rows - rows % size].split(size)]).cpu()
+            )
 
-        sizes = (1024, rows) if DEVICE == "cuda" else (64, 256, 1024)
-        return [partial(predict, size) for size in {min(size, rows) for size in sizes}]
+        return {f", {size}": partial(predict, size) for size in {min(size, rows) for size in sizes}}

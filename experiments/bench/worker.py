@@ -2,27 +2,31 @@
 
 import importlib
 import json
+import math
+import os
 import re
 import sys
 import time
 import timeit
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from experiments.bench.cases import CASES
+from experiments.bench.cases import BATCHED_CNNS, CASES
 
-SECONDS = 0.4
+SECONDS = 0.5
 """About how long one timing lasts."""
 
 
-def rate(work: Callable[[], int]) -> float:
+def rate(work: Callable[[], int], seconds: float = SECONDS) -> float:
     """Examples a second, where ``work`` returns how many it did."""
     began, done = time.perf_counter(), 0
-    while time.perf_counter() - began < SECONDS:
+    while time.perf_counter() - began < seconds:
         done += work()
     return done / (time.perf_counter() - began)
 
@@ -41,16 +45,20 @@ def mnist(folder: str, standardised: bool = False) -> list[np.ndarray]:
     return [x, y, x_test, y_test]
 
 
-def training_rate(contestant: Any, batch: int, most: int) -> float:
-    """Of the whole job, or of as many steps as fit a timing."""
-    steps = 1
-    while steps < most:
-        began = time.perf_counter()
-        done = contestant.train(steps)
-        if (seconds := time.perf_counter() - began) > SECONDS / 2:
-            return done * batch / seconds
-        steps = min(8 * done, max(2 * done, int(done * SECONDS / seconds)))
-    return rate(lambda: contestant.train(most) * batch)
+class Trainer:
+    """Trains for about as long as it is asked to, in one call."""
+
+    def __init__(self, contestant: Any, batch: int) -> None:
+        self.contestant, self.batch, self.steps_a_second = contestant, batch, 1.0
+
+    def __call__(self, seconds: float) -> float:
+        while True:
+            began = time.perf_counter()
+            steps = self.contestant.train(math.ceil(seconds * self.steps_a_second))
+            taken = time.perf_counter() - began
+            self.steps_a_second = steps / taken
+            if taken > seconds / 2:
+                return self.steps_a_second * self.batch
 
 
 def peak_megabytes() -> float:
@@ -61,27 +69,45 @@ def peak_megabytes() -> float:
 
 
 def main(library: str, name: str, data: str, epochs: str) -> None:
-    module = importlib.import_module(f"experiments.bench.with_{library}")
     case = replace(CASES[name], epochs=CASES[name].epochs * int(epochs))
+    if is_alone := library == "one-core":  # jnn again
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    module = importlib.import_module(f"experiments.bench.with_{'jnn' if is_alone else library}")
+    settings = module.settings(case) if not is_alone or case.shape[-1] == 3 else []
     x, y = (np.load(Path(data, f"{key}.npy")) for key in "xy")
-    for line in sys.stdin:
-        command, _, setting = line.strip().partition(" ")
-        answer: Any
-        if command == "settings":
-            answer = module.settings(case)
-        elif command == "start":
+    timers: dict[str, dict[str, Callable[[float], float]]] = defaultdict(
+        dict
+    )  # by task and setting
+
+    def prepare(skip: list[str]) -> dict[str, float]:
+        """Build and compile each setting, and return its loss on the first batch."""
+        losses = {}
+        for setting in (each for each in settings if not any(word in each for word in skip)):
             contestant = module.Contestant(case, x, y, setting)
-            answer = None
-        elif command == "step":
-            answer = contestant.first_step()
-        elif command == "job":
-            contestant.train(case.steps)
-            answer = peak_megabytes()
-        elif command == "train":
-            answer = training_rate(contestant, case.batch, case.steps)
-        else:
-            predictors = contestant.predictors(int(setting))
-            answer = max(rate(predict) for predict in predictors if predict())
+            losses[setting] = contestant.first_step()
+            contestant.train(1)
+            timers["train"][setting] = Trainer(contestant, case.batch)
+            predicts = hasattr(contestant, "predictors") and name in BATCHED_CNNS and not is_alone
+            for task, rows in {"predict": case.rows, "one row": 1}.items() if predicts else ():
+                for way, predict in contestant.predictors(rows).items():
+                    predict()
+                    timers[task][f"{setting}{way}"] = partial(rate, predict)
+        return losses
+
+    def whole_job(setting: str) -> float:
+        module.Contestant(case, x, y, setting).train(case.steps)
+        return peak_megabytes()
+
+    commands: dict[str, Callable[..., Any]] = {
+        "prepare": prepare,
+        "try": lambda task: {key: timer(SECONDS / 3) for key, timer in timers[task].items()},
+        "time": lambda task, setting: timers[task][setting](SECONDS),
+        "job": whole_job,
+    }
+    for line in sys.stdin:
+        command, *arguments = json.loads(line)
+        answer = commands[command](*arguments)
+        time.sleep(0.02 * (command != "job"))  # until this library's threads have stopped spinning
         print("answer", json.dumps(answer), flush=True)
 
 

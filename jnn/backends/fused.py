@@ -15,12 +15,14 @@ from jnn.layers.containers import Sequential, check_addable
 from jnn.layers.conv import conv_window
 from jnn.layers.dense import check_features
 from jnn.layers.norm import over_devices, shares, widened
+from jnn.layers.pool import GlobalAvgPool
+from jnn.layers.window import check_images
 from jnn.trees import RUNNING, Params, cast_like, zeros_like
 
 conv, conv_dx = with_kernel(plain.conv, shared=(1, 2)), with_kernel(plain.conv_dx, shared=(1,))
 conv_dparams = with_kernel(plain.conv_dparams)
 conv_image_dparams = with_kernel(plain.conv_image_dparams, shared=(1,))
-matmul = with_kernel(plain.matmul)
+matmul, matmul_over_rows = with_kernel(plain.matmul, shared=(1, 2)), with_kernel(plain.matmul)
 tail_forward = with_kernel(plain.tail_forward, shared=())
 tail_backward = with_kernel(plain.tail_backward)
 moments = with_kernel(plain.moments, shared=())
@@ -103,22 +105,24 @@ class FusedConv(Fused):
         return ConvSettings(layer.stride, layer.padding, "bias" in params, tail, self.exact_ties)
 
 
+@dataclass(frozen=True)
 class FusedDense(Fused):
+    # XLA runs a program that is all kernels on the caller's thread, which saves one row a third.
+    after_conv: bool = False
+
     linear = True
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         check_features(params, x)
-        y = matmul(
-            _matrix(x), params["weight"], params.get("bias"), MatmulSettings(relu=self.tail.relu)
-        )
-        y = y.reshape(*x.shape[:-1], y.shape[-1])
+        settings = MatmulSettings(relu=self.tail.relu, however_small=self.after_conv)
+        y = matmul(x, params["weight"], params.get("bias"), settings)
         return self._saving(y, None, y.shape, x)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
-        x, dz = saved[-1], _matrix(self.dz(saved, dy))
-        dweight = matmul(_matrix(x), dz, None, MatmulSettings(transpose_a=True))
+        x, dz = saved[-1], self.dz(saved, dy)
+        dweight = matmul_over_rows(_matrix(x), _matrix(dz), None, MatmulSettings(transpose_a=True))
         dx = matmul(dz, params["weight"], None, MatmulSettings(transpose_b=True))
-        return _named(dweight, sum_leading(dz) if "bias" in params else None), dx.reshape(x.shape)
+        return _named(dweight, sum_leading(dz) if "bias" in params else None), dx
 
 
 class FusedNorm(Fused):
@@ -174,6 +178,13 @@ class FusedNorm(Fused):
 
     def running(self, params: Params, saved: Any) -> Params:
         return self.layer.running(params, saved[-1])
+
+
+class FusedMean(GlobalAvgPool):
+    @staticmethod
+    def forward(params: Params, x: Array) -> tuple[Array, Array]:
+        check_images(x.shape)
+        return moments(x, None)[0], x
 
 
 class FusedResidual(Sequential):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import jax
 
-from jnn.backends.fused import Fused, FusedConv, FusedDense, FusedNorm, FusedResidual
+from jnn.backends.fused import Fused, FusedConv, FusedDense, FusedMean, FusedNorm, FusedResidual
 from jnn.backends.plain import MOST_POSITIONS, Tail
 from jnn.layers.activation import ReLU
 from jnn.layers.base import Layer, Wrapper, accelerated
@@ -16,7 +16,7 @@ from jnn.layers.containers import Residual, Sequential
 from jnn.layers.conv import Conv
 from jnn.layers.dense import Dense
 from jnn.layers.norm import BatchNorm
-from jnn.layers.pool import AvgPool, MaxPool
+from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from jnn.layers.window import pair
 
 
@@ -25,28 +25,31 @@ def _accelerated(model: Layer) -> Layer:
     device = jax.default_device.value or jax.default_backend()
     if getattr(device, "platform", device) != "cpu":
         return model
-    layers = (layer.layer if isinstance(layer, Wrapper) else layer for _, layer in model.walk())
-    return _fused(model, any(getattr(layer, "ties", None) == "all" for layer in layers))
+    layers = [layer.layer if isinstance(layer, Wrapper) else layer for _, layer in model.walk()]
+    exact_ties = any(isinstance(layer, MaxPool) and layer.ties == "all" for layer in layers)
+    return _fused(model, exact_ties, any(type(layer) is Conv for layer in layers))
 
 
-def _fused(layer: Layer, exact_ties: bool) -> Layer:
+def _fused(layer: Layer, exact_ties: bool, has_conv: bool) -> Layer:
     if type(layer) is Conv:
         return FusedConv(layer, exact_ties=exact_ties)
     if type(layer) is Dense:
-        return FusedDense(layer)
+        return FusedDense(layer, after_conv=has_conv)
+    if type(layer) is GlobalAvgPool:
+        return FusedMean()
     if type(layer) is BatchNorm:
         return FusedNorm(layer)
     if type(layer) is MaxPool or (type(layer) is AvgPool and layer.padding in ("valid", (0, 0))):
         fits = math.prod(pair(layer.window, "window")) <= MOST_POSITIONS
         return Fused(tail=Tail(pool=layer)) if fits else layer
     if isinstance(layer, Wrapper):
-        return replace(layer, layer=_fused(layer.layer, exact_ties))
+        return replace(layer, layer=_fused(layer.layer, exact_ties, has_conv))
     if type(layer) is not Sequential and type(layer) is not Residual:
         return layer
 
     named: list[tuple[str, Layer]] = []
     for name, each in layer.items():
-        each = _fused(each, exact_ties)
+        each = _fused(each, exact_ties, has_conv)
         if named and (joined := _joined(named[-1][1], each)):
             named[-1] = named[-1][0], joined
         else:

@@ -52,6 +52,7 @@ class MatmulSettings(NamedTuple):
     transpose_a: bool = False
     transpose_b: bool = False
     relu: bool = False
+    however_small: bool = False
 
 
 def tail_forward(z: Array, skip: Array | None, tail: Tail) -> tuple[Array, Array | None]:
@@ -117,7 +118,7 @@ def _conv_backward(x: Array, weight: Array, passed: Any, dy: Array, settings: Co
 
 
 def matmul(a: Array, b: Array, bias: Array | None, settings: MatmulSettings) -> Array:
-    """a b + bias, for two matrices."""
+    """a b + bias. Unless it is transposed, a may have any leading axes."""
     z = (a.T if settings.transpose_a else a) @ (b.T if settings.transpose_b else b)
     return tail_forward(z, None if bias is None else spread(bias, z), Tail(settings.relu))[0]
 

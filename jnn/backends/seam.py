@@ -41,7 +41,7 @@ def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings:
             looped = jax.custom_batching.sequential_vmap(mappable)
             results = jax.vmap(looped, [0 if each else None for each in is_mapped])(*arrays)
         else:
-            results = mappable(
+            results = function(
                 *(
                     a if a is None or is_mapped[i] or i in shared else lax.broadcast(a, [size])
                     for i, a in enumerate(arrays)

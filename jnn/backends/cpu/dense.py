@@ -22,11 +22,12 @@ FEW_ROWS, BLOCK_ROWS, BLOCK_TERMS = 16, 144, 512
 
 def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
     plan = Plan(a.dtype)
-    left, right, biases = plan.input(a), plan.input(b), plan.input(bias)
+    left, right, biases = plan.input(a, -1, a.shape[-1]), plan.input(b), plan.input(bias)
     left = left.transpose(1, 0) if settings.transpose_a else left
     (rows, terms), columns = left.shape, b.shape[not settings.transpose_b]
     is_turned = settings.transpose_a or settings.transpose_b
-    if rows * terms * columns < FEWEST_PRODUCTS or (is_turned and min(rows, terms) < FEWEST_ROWS):
+    is_small = rows * terms * columns < FEWEST_PRODUCTS and not settings.however_small
+    if is_small or (is_turned and min(rows, terms) < FEWEST_ROWS):
         raise Declined
     if (rows * columns if settings.transpose_a else b.size) > MOST_WEIGHTS:
         raise Declined

@@ -58,7 +58,8 @@ class Lines(Direct):
         inputs = math.prod(self.window.stride) * self.channels / self.plan.lanes
         pixel = self._row_work(terms) + TRANSFORM_WORK * (inputs + vectors)
         return self.side * (
-            self.images * self.tiles * self.window.out[1] * pixel + WEIGHT_WORK * self._heaviness * terms * vectors
+            self.images * self.tiles * self.window.out[1] * pixel
+            + WEIGHT_WORK * self._heaviness * terms * vectors
         )
 
     @property

@@ -20,9 +20,6 @@ stream_at = reader(STREAM)
 madvise = types.ExternalFunction("madvise", types.int32(types.int64, types.int64, types.int32))
 PAGE, MADV_HUGEPAGE = mmap.PAGESIZE, 14
 
-PANEL_BYTES = 24 << 10
-"""How much of B the product uses at a time. It stays in the first-level cache."""
-
 
 def product(
     a: Operand,
@@ -35,7 +32,7 @@ def product(
     pace: int,
     tiles: str,
     widest: int,
-    vector_bytes: int,
+    panel: int,
 ) -> None:
     """out[r, c] = bias[c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
 
@@ -53,7 +50,7 @@ def product(
         left = (out.width - column + out.lanes - 1) // out.lanes
         panels = (left + widest - 1) // widest
         vectors = (left + panels - 1) // panels
-        passes = a.terms * vectors * vector_bytes // PANEL_BYTES + 1
+        passes = (a.terms * vectors + panel - 1) // panel
         for step in range(passes):
             first, last = a.terms * step // passes, a.terms * (step + 1) // passes
             adding, rectify = add != 0 or step > 0, relu != 0 and last == a.terms

@@ -12,6 +12,8 @@ from jnn.backends.cpu.plan import Block, Operand, Plan, Shape, View
 from jnn.backends.plain import Tail
 from jnn.layers.pool import MaxPool
 
+PANEL_BYTES = 64 << 10
+"""How much of B the product uses at a time. Less would mean more passes over the result."""
 BLOCK_BYTES = 64 << 10
 """About how much of an array to pass through at a time, where nothing asks for more."""
 
@@ -32,7 +34,7 @@ def product(
     constants = {
         "tiles": json.dumps(tiles),
         "widest": max(tiles),
-        "bytes": plan.machine.vector_bytes,
+        "panel": PANEL_BYTES // plan.machine.vector_bytes,
     }
     block.run(
         "product",
