@@ -5,6 +5,8 @@ import signal
 
 # The tests are small and many, so compiling is most of their time.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# The kernels are compiled once for all the tests' processes, and not into the user's own cache.
+os.environ["XDG_CACHE_HOME"] = os.path.join(os.path.dirname(__file__), ".kernel_cache")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import hypothesis

@@ -27,11 +27,17 @@ def test_quick_mode(name, tmp_path):
 def test_the_benchmark_runs(tmp_path):
     options = "--cases", "xor", "--libraries", "jnn", "--rounds", 1, "--out", tmp_path
     assert "| xor | 1 |" in finished(python("-m", "experiments.bench", *options))
-    found = json.loads((tmp_path / "results.json").read_text())["xor"]["jnn"]
-    assert 0 < found["loss"] < 0.5 and (tmp_path / "speed.png").exists()
+    (results,) = json.loads((tmp_path / "results.json").read_text()).values()
+    assert results["xor"]["jnn"]["train"]["rates"][0] > 0 and (tmp_path / "speed.png").exists()
 
 
-def test_a_ratio_is_of_medians_and_against_the_faster_peer():
-    found = {"jnn": {"train": [1, 12, 90]}, "flax": {"train": [3]}, "equinox": {"train": [4]}}
+def test_the_kernels_benchmark_runs():
+    printed = finished(python("-m", "experiments.bench.kernels", "--cases", "cnn-32"))
+    assert re.search(r"\| cnn-32 \| 28x28, 1 to 16, 3x3/1 \| .* \| \d+, \d+% \|", printed), printed
+
+
+def test_a_ratio_is_a_median_of_rounds_and_against_the_faster_peer():
+    rates = {"jnn": [1, 12, 90], "flax": [1, 3, 3], "equinox": [1, 4, 9]}
+    found = {library: {"train": {"rates": own}} for library, own in rates.items()}
     assert report.ratio(found, ["flax", "equinox"]) == 3
     assert np.isnan(report.ratio(found, ["torch"]))

@@ -2,8 +2,8 @@ import ast
 
 from tests.helpers import ROOT, finished, python
 
-ORDER = """text trees memory layers losses gradients rules storage training datasets models recipes
-    stored plots cli"""
+ORDER = """text trees memory files layers backends losses gradients rules storage training datasets
+    models recipes stored plots cli"""
 
 
 def test_importing_starts_and_changes_nothing():
@@ -13,7 +13,7 @@ def test_importing_starts_and_changes_nothing():
         before = dict(jax.config.values)
         import jnn
         assert jax.config.values == before and not xla_bridge.backends_are_initialized()
-        print({"matplotlib", "pandas", "rich", "typer", "PIL"} & set(sys.modules))"""
+        print({"matplotlib", "pandas", "rich", "typer", "PIL", "numba", "llvmlite"} & set(sys.modules))"""
     assert finished(python("-c", code)).strip() == "set()"
 
 
@@ -36,4 +36,4 @@ def test_only_the_checker_uses_autodiff():
         for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
         if isinstance(node, ast.Attribute) and node.attr in transforms
     }
-    assert users == {"check.py"}
+    assert users == {"check.py", "seam.py"}  # the seam's is for derivatives of a backward

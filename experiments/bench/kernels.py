@@ -23,6 +23,8 @@ from jnn.backends.fused import SKIP, FusedConv
 from jnn.layers.base import accelerated
 from jnn.layers.containers import sites
 
+RESULTS = "forward", "dW", "dx"
+
 
 def peak_flops() -> float:
     """Of twelve independent chains of multiply-adds in registers, on every core at once."""
@@ -74,7 +76,7 @@ def rows(name: str, peak: float) -> Iterator[list[str]]:
             seconds.append(best_seconds(lambda *a, f=layer.backward, i=i: f(*a)[i], own, saved, y))
 
         settings, (k, _, c, f) = layer.settings(own, layer.tail), own["weight"].shape
-        methods = [conv.cheapest(x, own["weight"], settings, for_dx) for for_dx in (0, 0, 1)]
+        methods = [conv.cheapest(x, own["weight"], settings, result) for result in RESULTS]
         plain = 2 * case.batch * math.prod(site.output) * k * k * c
         cells = [
             f"{plain / s / 1e9:.0f}, {2 * method.multiplications / s / peak:.0%}"
@@ -94,11 +96,11 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=BATCHED_CNNS, default=BATCHED_CNNS)
     cases, peak = parser.parse_args().cases, peak_flops()
     print(
-        f"The peak is {peak / 1e9:.0f} GFLOP/s. Each cell has the GFLOP/s that a direct convolution "
-        "would need to be as fast, and the share of the peak in the multiplications really done. "
-        "The time is the best of many calls, and includes the fused ReLU and pool.\n"
+        f"The peak is {peak / 1e9:.0f} GFLOP/s. Each cell has the GFLOP/s that a direct "
+        "convolution would need to be as fast, and the share of the peak in the multiplications "
+        "really done. The time is the best of many calls, and includes the fused ReLU and pool.\n"
     )
-    header = ["Network", "Convolution", "Method", "Forward", "dW", "dx"]
+    header = ["Network", "Convolution", "Method", *RESULTS]
     print(markdown(header, (row for name in cases for row in rows(name, peak))))
 
 

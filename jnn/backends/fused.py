@@ -51,7 +51,7 @@ class Fused(Layer):
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         x = as_float(x)
-        return self._saving(*tail_forward(x, None, self.tail), x.shape, None)
+        return self._saving(tail_forward(x, None, self.tail), x.shape, None)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         if not self.adds:
@@ -72,7 +72,8 @@ class Fused(Layer):
             check_addable(params[SKIP].shape, shape)
         return params.get(SKIP)
 
-    def _saving(self, y: Array, bits: Array | None, shape: Shape, own: Any) -> tuple[Array, Any]:
+    def _saving(self, results: Any, shape: Shape, own: Any) -> tuple[Array, Any]:
+        y, bits = results
         passed = bits if self.tail.pool else y if self.tail.relu else None
         return y, (passed, jnp.zeros((*shape, 0)), own)
 
@@ -87,7 +88,7 @@ class FusedConv(Fused):
         out = conv_window(params, x, self.layer.stride, self.layer.padding).out
         shape = *x.shape[:-3], *out, params["weight"].shape[-1]
         arrays = x, params["weight"], params.get("bias"), self._skip(params, shape)
-        return self._saving(*conv(*arrays, self.settings(params, self.tail)), shape, x)
+        return self._saving(conv(*arrays, self.settings(params, self.tail)), shape, x)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         passed, _, x = saved
@@ -116,7 +117,7 @@ class FusedDense(Fused):
         check_features(params, x)
         settings = MatmulSettings(relu=self.tail.relu, however_small=self.after_conv)
         y = matmul(x, params["weight"], params.get("bias"), settings)
-        return self._saving(y, None, y.shape, x)
+        return self._saving((y, None), y.shape, x)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         x, dz = saved[-1], self.dz(saved, dy)
@@ -137,10 +138,11 @@ class FusedNorm(Fused):
         skip = self._skip(params, x.shape)
         if x.ndim < 4:
             z, own = self.layer.forward(params, x, training)
-            return self._saving(*tail_forward(z, skip, self.tail), x.shape, own)
+            return self._saving(tail_forward(z, skip, self.tail), x.shape, own)
         wide = widened(params, x)
         if training is None:
-            mean, var = (params[RUNNING][name].astype(wide.dtype) for name in ("mean", "var"))
+            running = lax.stop_gradient(params[RUNNING])
+            mean, var = (running[name].astype(wide.dtype) for name in ("mean", "var"))
         else:  # the variance within the images, and that between them
             means, variances = moments(wide, None)
             share = shares(means, training)
@@ -153,7 +155,7 @@ class FusedNorm(Fused):
             wide, mean, gain, bias, None if skip is None else skip.astype(r.dtype), self.tail
         )
         return self._saving(
-            y.astype(as_float(x).dtype), bits, x.shape, (wide, r, mean, var, training)
+            (y.astype(as_float(x).dtype), bits), x.shape, (wide, r, mean, var, training)
         )
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:

@@ -21,12 +21,12 @@ from jnn.layers.window import pair
 
 
 @accelerated.register
-def _accelerated(model: Layer) -> Layer:
+def _accelerated(model: Layer, exact_ties: bool = False) -> Layer:
     device = jax.default_device.value or jax.default_backend()
     if getattr(device, "platform", device) != "cpu":
         return model
     layers = [layer.layer if isinstance(layer, Wrapper) else layer for _, layer in model.walk()]
-    exact_ties = any(isinstance(layer, MaxPool) and layer.ties == "all" for layer in layers)
+    exact_ties |= any(isinstance(layer, MaxPool) and layer.ties == "all" for layer in layers)
     return _fused(model, exact_ties, any(type(layer) is Conv for layer in layers))
 
 

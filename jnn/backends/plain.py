@@ -24,7 +24,7 @@ MOST_POSITIONS = 32
 
 
 class Tail(NamedTuple):
-    """What follows a layer in the same pass over memory: y = pool(relu(z + skip)), each optional."""
+    """What follows a layer in the same pass: y = pool(relu(z + skip)), each part optional."""
 
     relu: bool = False
     pool: Pool | None = None

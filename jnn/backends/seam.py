@@ -29,6 +29,12 @@ def with_kernel(plain: Callable[..., Any], shared: tuple[int, ...] | None = None
 def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings: Any) -> Any:
     reference = jax.jit(lambda *arrays: plain(*arrays, settings), inline=True)  # traced once
 
+    def either(*arrays: Any) -> Any:
+        try:
+            return differentiable(*arrays)
+        except cpu.Declined:
+            return reference(*arrays)
+
     @jax.custom_batching.custom_vmap
     def mappable(*arrays: Any) -> Any:
         wanted = jax.eval_shape(reference, *arrays)
@@ -41,7 +47,7 @@ def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings:
             looped = jax.custom_batching.sequential_vmap(mappable)
             results = jax.vmap(looped, [0 if each else None for each in is_mapped])(*arrays)
         else:
-            results = function(
+            results = either(
                 *(
                     a if a is None or is_mapped[i] or i in shared else lax.broadcast(a, [size])
                     for i, a in enumerate(arrays)
@@ -51,16 +57,10 @@ def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings:
 
     # The hand-coded backward is made of these functions too. Only a derivative of that backward,
     # which a user may ask JAX for, reaches this rule.
-    differentiable = jax.custom_jvp(mappable)
+    differentiable: Any = jax.custom_jvp(mappable)
     differentiable.defjvp(lambda arrays, tangents: jax.jvp(reference, arrays, tangents))
 
-    def function(*arrays: Any) -> Any:
-        try:
-            return differentiable(*arrays)
-        except cpu.Declined:
-            return reference(*arrays)
-
-    return jax.jit(function, inline=True)
+    return jax.jit(either, inline=True)
 
 
 def _kernel(kernel: Callable[..., Any], settings: Any, wanted: Any, *arrays: Any) -> Any:
@@ -86,5 +86,6 @@ def _kernel(kernel: Callable[..., Any], settings: Any, wanted: Any, *arrays: Any
             result.reshape(like.shape).astype(like.dtype), tuple(varying), to="varying"
         )
 
-    leaves, structure = jax.tree.flatten(wanted)
-    return structure.unflatten(map(typed, results, leaves))
+    return jax.tree.unflatten(
+        jax.tree.structure(wanted), map(typed, results, jax.tree.leaves(wanted))
+    )

@@ -49,7 +49,7 @@ def saliency(model: Layer, params: Params, x: Any, classes: Any = None) -> Array
 
 @partial(jax.jit, static_argnums=0)
 def _saliency(model: Layer, params: Params, x: Array, classes: Array | None) -> Array:
-    model = accelerated(model)
+    model = accelerated(model, exact_ties=True)  # or rounding would speckle an even background
     logits, saved = model.forward(params, x)
     if logits.shape[-1] == 1:
         return model.backward(params, saved, jnp.ones_like(logits))[1]

@@ -134,9 +134,10 @@ def forward(layer: Layer, params: Params, x: Array, training: Training | None) -
 
 
 @singledispatch
-def accelerated(model: Any) -> Layer:
+def accelerated(model: Any, exact_ties: bool = False) -> Layer:
     """Return a model that computes the same from the same parameters, on the device's kernels.
 
+    With ``exact_ties`` a convolution gives equal bits for equal windows, which may be slower.
     `jnn.backends.fusion`, which imports the layers, registers the function that does so.
     """
     return model
@@ -156,7 +157,8 @@ def _apply_forward(
 
 def _apply_backward(model: Layer, residuals: Any, dy: Array) -> tuple[Params, Array, None]:
     params, x, saved = residuals
-    return *cast_like(model.backward(params, saved, dy), (params, x)), None
+    dparams, dx = cast_like(model.backward(params, saved, dy), (params, x))
+    return dparams, dx, None
 
 
 _apply.defvjp(_apply_forward, _apply_backward)

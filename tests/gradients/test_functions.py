@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jnn
-from jnn.layers import workload
 from tests.helpers import (
     CNN,
     EVERYTHING,
@@ -53,14 +52,19 @@ def test_per_example_gradients_norms_and_clipped_mean(model, shape):
     assert_close(jnn.value_and_grad(model, LOSS, clip=limit)(*arguments)[1], clipped)
 
 
-def test_uneven_tiles_change_nothing_not_even_masks(monkeypatch, cpu):
-    monkeypatch.setattr(workload, "CPU_TILE_BYTES", 1)
+def test_each_example_has_the_mask_that_it_has_in_the_batch():
     arguments = (*batch(DROPPY, (4,), 37), jnn.Training(KEY))
-    assert 37 % workload.rows_per_tile(DROPPY, (37, 4), True)
     expected = autodiff(DROPPY, *arguments)
     assert_close(jnn.value_and_grad(DROPPY, LOSS)(*arguments), expected)
     each = jnn.per_example_grads(DROPPY, LOSS)(*arguments)
     assert_close(jax.tree.map(lambda g: g.mean(0), each), expected[1])
+
+
+def test_a_loss_sees_the_whole_batch():
+    model = jnn.Sequential(jnn.Conv(32, 3), jnn.Conv(32, 3), jnn.GlobalAvgPool())
+    count = jnn.Loss(lambda y, t: jnp.full(len(y), float(len(y))), lambda y, t: 0 * y)
+    params, x = random_params(model, (28, 28, 1)), normal(256, 28, 28, 1)
+    assert jnn.value_and_grad(model, count)(params, x, labels(256))[0] == 256
 
 
 def test_one_example_under_vmap():

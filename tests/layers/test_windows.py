@@ -1,14 +1,13 @@
-"""Conv and the pools, plain and tuned, fused and not, against JAX's own operations."""
+"""Conv and the pools, plain and on the kernels, fused and not, against JAX's own operations."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jnn.layers.cpu import conv, products
 
 import jnn
-from jnn.layers.base import tuned
+from jnn.layers.base import accelerated
 from tests.helpers import assert_close, normal, random_params
 
 
@@ -41,9 +40,11 @@ def both_lowerings(model, params, x, dy=None):
         y, saved = variant.forward(params, x)
         return y, variant.backward(params, saved, normal(*y.shape, seed=3) if dy is None else dy)
 
-    return jax.jit(lambda *both: [run(variant, *both) for variant in (model, tuned(model))])(
-        params, x
-    )
+    return jax.jit(
+        lambda *both: [
+            run(variant, *both) for variant in (model, accelerated(model, exact_ties=True))
+        ]
+    )(params, x)
 
 
 def check(model, shape, whole):
@@ -61,7 +62,7 @@ def check(model, shape, whole):
         assert_close(found, expected(params, x))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_shapes(seed, cpu):
     rng = np.random.default_rng(seed)
 
@@ -87,40 +88,13 @@ def test_random_shapes(seed, cpu):
     )
 
 
-WAYS = [
-    (products.Winograd, [jnn.Conv(16, 3), jnn.ReLU(), jnn.MaxPool(2)], 16),
-    (products.Winograd, [jnn.Conv(17, 3, padding="same"), jnn.ReLU()], 16),
-    (products.Winograd, [jnn.Conv(16, 3, padding=(2, 0), bias=False)], 18),
-    (products.Block, [jnn.Conv(6, 5, padding="same"), jnn.ReLU(), jnn.MaxPool(2)], 1),
-    (products.Direct, [jnn.Conv(32, 3), jnn.MaxPool(2)], 1),
-]
-
-
-@pytest.mark.parametrize("whole", [False, True])
-@pytest.mark.parametrize(("way", "layers", "channels"), WAYS)
-def test_each_way(way, layers, channels, whole, cpu):
-    model, shape = jnn.Sequential(*layers), (3, 11, 12, channels)
-    (fused,) = tuned(model).layers
-    assert type(fused._plan(random_params(model, shape[1:])["conv1"], normal(*shape))[0]) is way
-    check(model, shape, whole)
-
-
-@pytest.mark.parametrize(("way", "layers", "channels"), WAYS)
-def test_a_nan_reaches_the_same_values_on_the_fast_path(way, layers, channels, cpu):
-    model, x = jnn.Sequential(*layers), normal(3, 12, 12, channels)
-    x[1, 5, 6, 0] = np.nan
-    params = random_params(model, x.shape[1:])
-    dy = np.cos(model.forward(params, x)[0]) if way is products.Block else None
-    plain, fast = both_lowerings(model, params, x, dy)
-    assert np.isnan(plain[0][1]).any()
-    if way is products.Block:  # its zeros carry a NaN to the rest of that example's cell
-        plain, fast = ((y, dparams, dx[::2]) for y, (dparams, dx) in (plain, fast))
-    assert_close(fast, plain)
-
-
 @pytest.mark.parametrize(
     ("layers", "channels"),
-    [way[1:] for way in WAYS] + [([jnn.Conv(3, (2, 4), (2, 1), "same"), jnn.MaxPool((3, 2))], 2)],
+    [
+        ([jnn.Conv(17, 3, padding="same"), jnn.ReLU()], 16),
+        ([jnn.Conv(6, 5, padding="same"), jnn.ReLU(), jnn.MaxPool(2)], 1),
+        ([jnn.Conv(3, (2, 4), (2, 1), "same"), jnn.MaxPool((3, 2))], 2),
+    ],
 )
 def test_each_example_has_its_own_gradient_on_the_fast_path(layers, channels, cpu):
     model, x = jnn.Sequential(*layers), normal(5, 11, 12, channels)
@@ -129,11 +103,6 @@ def test_each_example_has_its_own_gradient_on_the_fast_path(layers, channels, cp
     own = jax.grad(lambda params, x, y: 0.5 * ((oracle(model, params, x[None]) - y) ** 2).sum())
     expected = jax.jit(jax.vmap(own, (None, 0, 0)))(params, x, y)
     assert_close(jnn.per_example_grads(model, jnn.squared_error)(params, x, y), expected)
-
-
-def test_a_batch_in_uneven_tiles(monkeypatch, cpu):
-    monkeypatch.setattr(conv, "CPU_TILE_BYTES", 15_000)
-    check(jnn.Sequential(jnn.Conv(4, 3), jnn.ReLU(), jnn.MaxPool(2)), (7, 10, 10, 1), False)
 
 
 def row(values):

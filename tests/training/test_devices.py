@@ -64,8 +64,9 @@ def test_the_training_step_lowers_to_the_vendors_convolution(platform, convolves
     step = jax.jit(lambda *a: program.advance(state, *a)[0].params)
     applied = jax.jit(jax.grad(lambda params: CNN.apply(params, block.x).sum()))
     for function, arguments in (step, (*block[:3], 0, 2)), (applied, [state.params]):
-        text = jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
+        text = function.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
         assert ("stablehlo.convolution" in text) == convolves
+        assert ("jnn_kernel" in text) != convolves
 
 
 def two_processes(path, epochs):

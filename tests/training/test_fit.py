@@ -300,8 +300,8 @@ def test_accuracy_counts_the_leftover_row():
 
 @pytest.mark.parametrize("rows", [0, 1, 300])
 def test_predict_any_number_of_rows(rows, monkeypatch):
-    monkeypatch.setattr("jnn.training.evaluation.CHUNK_BYTES", 70_000)
-    monkeypatch.setattr("jnn.layers.workload.CPU_TILE_BYTES", 200_000)
+    monkeypatch.setattr("jnn.training.evaluation.CPU_CHUNK_BYTES", 200_000)
+    jnn.training.evaluation._prepared.cache_clear()
     params, x = random_params(CNN, SHAPE), normal(300, *SHAPE)
     assert_close(jnn.predict(CNN, params, x[:rows]), CNN.forward(params, x)[0][:rows])
 

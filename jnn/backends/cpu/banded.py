@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass, replace
 
 from jnn.backends.cpu.direct import Direct
-from jnn.backends.cpu.plan import Block, View
+from jnn.backends.cpu.plan import Block
+from jnn.backends.cpu.views import View
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Banded(Direct):
     @property
     def cell(self) -> int:
         return self.wide.features // self.features
+
+    @property
+    def is_exact(self) -> bool:
+        return self.wide.is_exact
 
     @property
     def multiplications(self) -> int:
@@ -68,8 +73,8 @@ class Banded(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> None:
-        self.wide.forward(block, x, weights, bias, self._cells(z), relu)
+    ) -> View:
+        return self.wide.forward(block, x, weights, bias, self._cells(z), relu)
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         self.wide.add_dparams(block, x, self._cells(dz), sums, lines)

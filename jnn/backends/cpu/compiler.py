@@ -17,14 +17,7 @@ def object_code(name: str, kinds: list[Any], symbol: str, target: Any) -> bytes:
     arguments of an `Operand` as a tuple, or the value of a constant.
     """
     function = getattr(routines, name, None) or getattr(runtime, name)
-    signature = tuple(
-        types.int64
-        if kind is None
-        else Operand(*kind)
-        if isinstance(kind, tuple)
-        else types.Omitted(kind)
-        for kind in kinds
-    )
+    signature = tuple(map(_type, kinds))
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     compiled = numba.njit(signature, error_model="numpy", **options)(function)
     module = binding.parse_assembly(compiled.inspect_llvm(signature))
@@ -60,3 +53,9 @@ def object_code(name: str, kinds: list[Any], symbol: str, target: Any) -> bytes:
         return target.emit_object(module)
     finally:
         binding.set_option("jnn", "-enable-misched=true")
+
+
+def _type(kind: Any) -> Any:
+    if kind is None:
+        return types.int64
+    return Operand(*kind) if isinstance(kind, tuple) else types.Omitted(kind)

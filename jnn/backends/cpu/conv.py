@@ -1,4 +1,4 @@
-"""The convolution's kernels. Each takes a block of images from start to end while it is in cache."""
+"""The convolution's kernels. Each finishes a block of images while it is in cache."""
 
 import math
 from typing import Any
@@ -14,64 +14,68 @@ from jnn.backends.cpu.winograd import POINTS, Winograd
 from jnn.backends.plain import ConvSettings
 from jnn.layers.window import Window
 
+BLANK_WORK = 4
+"""The time to see that a window is not blank, in multiplications."""
+
 
 def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:
-    plan, method, z_shape = _begin(x, weight, settings)
-    tail = settings.tail
-    images, skips, biases = (
-        plan.input(x, -1, *x.shape[-3:]),
-        plan.input(skip, *z_shape),
-        plan.input(bias),
-    )
-    weights, biases = method.prepare(plan.input(weight, -1, *weight.shape[-2:]), biases)
+    plan, method, z_shape = _begin(x, weight, settings, "forward")
+    tail, images = settings.tail, plan.images(x)
+    skips, biases = plan.images(skip), plan.input(bias)
+    prepared = method.prepare(plan.input(weight, -1, *weight.shape[-2:]), biases)
     y, passed = steps.tail_outputs(plan, tail, z_shape)
-    # Whether the method can write y itself. Only a product's rows may end within a vector.
+    # The method may write y itself if it needs no margin. Only a product can end within a vector.
     width = z_shape[-1] if type(method) is Direct else plan.whole(z_shape[-1])
-    fits = (*method.extent, width)[:3] == z_shape[1:]
+    in_place = (*method.extent, width)[:3] == z_shape[1:] and tail.pool is None and skip is None
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(images, skips, y, passed)
-        own = block.of(y)
-        if fits and tail.pool is None and skip is None:
-            method.forward(block, block.of(images), weights, biases, own, tail.relu)
-            continue
-        whole, z = steps.canvas(block, (block.size, *z_shape[1:]), method.extent)
-        method.forward(block, block.of(images), weights, biases, whole, False)
-        steps.finish(block, tail, z, block.of(skips), own, block.of(passed))
+        own, relu = block.of(y), tail.relu and in_place
+        whole, z = (
+            (own, own)
+            if in_place
+            else steps.canvas(block, (block.size, *z_shape[1:]), method.extent)
+        )
+        read = method.forward(block, block.of(images), *prepared, whole, relu)
+        if not method.is_exact:
+            block.run(
+                "restore_blanks",
+                method.windows(read)("rrrtcc"),
+                biases and biases(),
+                z(),
+                relu,
+                ragged=True,
+            )
+        if not in_place:
+            steps.finish(block, tail, z, block.of(skips), own, block.of(passed))
     return plan.run()
 
 
 def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
-    plan, method, z_shape = _begin(x, weight, settings, for_dx=True)
+    plan, method, z_shape = _begin(x, weight, settings, "dx")
     weights = method.transposed_weights(plan.input(weight, -1, *weight.shape[-2:]))
-    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    gate, dys = plan.images(passed), plan.images(dy)
     dx = plan.output((method.images, *x.shape[-3:]))
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(gate, dys, dx)
-        dz = steps.gradient(
-            block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
-        )
+        dz = steps.gradient(block, settings.tail, gate, dys, z_shape, method.extent)
         method.dx(block, dz, weights, block.of(dx))
     return plan.run()
 
 
 def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
     """Each part adds up its own images, and the parts are then added in order."""
-    plan, method, z_shape = _begin(x, weight, settings)
-    images, (channels, features) = plan.input(x, -1, *x.shape[-3:]), weight.shape[-2:]
-    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
-    dweight, dbias = (
-        plan.output(weight.shape).reshape(-1, channels, features),
-        plan.output((1, features)),
-    )
+    plan, method, z_shape = _begin(x, weight, settings, "dW")
+    images, (channels, features) = plan.images(x), weight.shape[-2:]
+    gate, dys = plan.images(passed), plan.images(dy)
+    dweight = plan.output(weight.shape).reshape(-1, channels, features)
+    dbias = plan.output((1, features))
 
     stage = plan.stage(method.images, method.block, method.work)
     sums, all_sums = stage.sums(method.sums_shape)
     columns, all_columns = stage.sums((*method.extent, plan.whole(features))[1:3])
     for block in stage:
         block.fetch_next(gate, dys, images)
-        dz = steps.gradient(
-            block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
-        )
+        dz = steps.gradient(block, settings.tail, gate, dys, z_shape, method.extent)
         method.add_dparams(block, block.of(images), dz, sums, columns if settings.bias else None)
 
     for block in plan.stage(channels, 16, 8 * math.prod(all_sums.shape) / plan.lanes):
@@ -87,16 +91,14 @@ def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: Conv
 def conv_image_dparams(
     x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings
 ) -> Any:
-    plan, method, z_shape = _begin(x[(0,) * (x.ndim - 3)], weight, settings)
-    images, (channels, features) = plan.input(x, -1, *x.shape[-3:]), weight.shape[-2:]
-    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    plan, method, z_shape = _begin(x[(0,) * (x.ndim - 3)], weight, settings, "dW")
+    images, (channels, features) = plan.images(x), weight.shape[-2:]
+    gate, dys = plan.images(passed), plan.images(dy)
     count = images.shape[0]
     dweight = plan.output((count, *weight.shape)).reshape(count, -1, channels, features)
     dbias = plan.output((count, features))
     for block in plan.stage(count, 1, count * method.work):
-        dz = steps.gradient(
-            block, settings.tail, block.of(gate), block.of(dys), z_shape, method.extent
-        )
+        dz = steps.gradient(block, settings.tail, gate, dys, z_shape, method.extent)
         sums = block.scratch(method.sums_shape)[0]
         block.fill(sums)
         method.add_dparams(block, block.of(images), dz, sums, None)
@@ -105,8 +107,8 @@ def conv_image_dparams(
     return plan.run()
 
 
-def methods(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False) -> list[Direct]:
-    """Every way to compute this convolution, on a new plan."""
+def methods(x: Array, weight: Array, settings: ConvSettings, result: str) -> list[Direct]:
+    """Every way to compute the ``result``, which is "forward", "dW" or "dx", on a new plan."""
     plan, (height, width, channels, features) = Plan(x.dtype), weight.shape
     window = Window.over(x.shape, (height, width), settings.stride, settings.padding)
     direct = Direct(plan, window, math.prod(x.shape[:-3]), channels, features)
@@ -122,20 +124,26 @@ def methods(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = Fals
     if height == width and window.stride == (1, 1):
         found += [Winograd(**vars(direct), side=side) for side in sides]
     fewest = plan.lanes // math.gcd(features, plan.lanes)  # the outputs that fill whole vectors
-    for cell in () if for_dx else {fewest, 2 * fewest} - {1}:
+    for cell in () if result == "dx" else {fewest, 2 * fewest} - {1}:
         found += [
             Banded(**vars(direct), wide=wide) for wide in with_lines(Banded.problem(direct, cell))
         ]
     return found
 
 
-def cheapest(x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False) -> Direct:
-    return min(methods(x, weight, settings, for_dx), key=lambda method: method.work)
+def cheapest(x: Array, weight: Array, settings: ConvSettings, result: str) -> Direct:
+    def work(method: Direct) -> float:
+        restores = result == "forward" and not method.is_exact
+        # One grey channel is often blank, and then the whole window is searched.
+        blanks = BLANK_WORK * (method.window.size[0] if method.channels == 1 else 1) * restores
+        return method.work + blanks * method.images * math.prod(method.window.out)
+
+    return min(methods(x, weight, settings, result), key=work)
 
 
 def _begin(
-    x: Array, weight: Array, settings: ConvSettings, for_dx: bool = False
+    x: Array, weight: Array, settings: ConvSettings, result: str
 ) -> tuple[Plan, Direct, tuple[int, ...]]:
     """Return the plan, the method, and the shape of z."""
-    method = cheapest(x, weight, settings, for_dx)
+    method = cheapest(x, weight, settings, result)
     return method.plan, method, (method.images, *method.window.out, method.features)

@@ -7,8 +7,9 @@ Indirect Convolution Algorithm, 2019.)
 import math
 from dataclasses import dataclass
 
-from jnn.backends.cpu.plan import Block, Plan, View
+from jnn.backends.cpu.plan import Block, Plan
 from jnn.backends.cpu.steps import block_of, cropped, padded, product
+from jnn.backends.cpu.views import View
 from jnn.layers.window import Window
 
 CACHE_BYTES = 1 << 20
@@ -24,6 +25,11 @@ class Direct:
     images: int
     channels: int
     features: int
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether each output is computed from its own window alone."""
+        return type(self) is Direct
 
     @property
     def multiplications(self) -> int:
@@ -61,12 +67,15 @@ class Direct:
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> None:
-        product(block, self._windows(block, x)("rrrttt"), weights("tc"), z(), bias, relu=relu)
+    ) -> View:
+        """Write z, and return x with its padding."""
+        x = self._padded(block, x)
+        product(block, self.windows(x)("rrrttt"), weights("tc"), z(), bias, relu=relu)
+        return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         """Add to the sums for dW, and to ``lines``, a line of dz whose own sum is db."""
-        product(block, self._windows(block, x)("tttrrr"), dz("tttc"), sums(), add=True)
+        product(block, self.windows(self._padded(block, x))("tttrrr"), dz("tttc"), sums(), add=True)
         if lines:
             block.run("total", dz("ttcc"), lines("cc"), lines("cc"))
 
@@ -84,7 +93,7 @@ class Direct:
         with cropped(block, dx, (*window.reach, 0), window.before) as whole:
             block.fill(whole)
             # Down each column, so that one row of the product does not wait for the last one's sum.
-            out = whole.windows(window.size, window.stride, window.out).transpose(0, 2, 1, 3, 4, 5)
+            out = self.windows(whole).transpose(0, 2, 1, 3, 4, 5)
             dz = dz[..., : self.features].transpose(0, 2, 1, 3)
             product(block, dz("rrrt"), weights("stc"), out("rrrscc"), add=True)
 
@@ -94,14 +103,16 @@ class Direct:
         return min(4, 1 + math.prod(self.sums_shape) * self.plan.dtype.itemsize // CACHE_BYTES)
 
     def _row_work(self, terms: int) -> float:
-        """A product one or two vectors wide waits for its loads, and each has a start and an end."""
+        """A product one or two vectors wide waits for its loads. Each has fixed costs too."""
         vectors = self.plan.whole(self.features) // self.plan.lanes
         return (terms + 4) * {1: 1.55, 2: 2.2}.get(vectors, vectors)
 
-    def _windows(self, block: Block, x: View) -> View:
-        window = self.window
-        x = padded(block, x, (*window.reach, 0), window.before)
-        return x.windows(window.size, window.stride, window.out)
+    def windows(self, x: View) -> View:
+        """Of x with its padding."""
+        return x.windows(self.window.size, self.window.stride, self.window.out)
+
+    def _padded(self, block: Block, x: View) -> View:
+        return padded(block, x, (*self.window.reach, 0), self.window.before)
 
 
 def widened(plan: Plan, matrix: View) -> View:

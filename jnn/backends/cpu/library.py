@@ -4,6 +4,7 @@ The cache holds object code, so a process that finds everything there never impo
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -22,6 +23,7 @@ from jnn.files import cache_folder, write_atomically
 TARGET = "jnn_kernel"
 """The name by which XLA knows the handler."""
 SOURCES = "addresses", "compiler", "routines", "runtime", "structures", "tiles", "vectors"
+C_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
 _lock = threading.RLock()  # sweeps trace on several threads
 _failed = False
@@ -33,24 +35,15 @@ class Declined(Exception):
 
 def routine(name: str, kinds: list[Any]) -> int:
     """Make sure that a routine is loaded, and return the number by which plans call it."""
-    with _lock, _or_declined():
-        return _library().routine(name, kinds)
-
-
-@contextlib.contextmanager
-def _or_declined() -> Any:
     global _failed
-    if _failed:
-        raise Declined
-    try:
-        yield
-    except Exception as error:
-        _failed = True
-        reason = f"{type(error).__name__}: {error}".partition("\n")[0]
-        warnings.warn(
-            f"jnn's CPU kernels cannot run ({reason}); using slower, plain JAX", stacklevel=1
-        )
-        raise Declined from error
+    with _lock:
+        try:
+            if not _failed:
+                return loaded().routine(name, kinds)
+        except Exception as error:
+            _failed, reason = True, f"{type(error).__name__}: {error}".partition("\n")[0]
+            warnings.warn(f"jnn's CPU kernels cannot run, so it is slower: {reason}", stacklevel=1)
+    raise Declined
 
 
 class Library:
@@ -68,8 +61,9 @@ class Library:
 
         self.table = np.zeros(SLOTS, SLOT)
         binding.add_symbol("jnn_routines", self.table.ctypes.data)
-        binding.add_symbol("jnn_worker", self._load("worker", [None]))
-        handler = _function_pointer(self._load("handler", [None]))
+        self.worker = self._load("worker", [None])
+        binding.add_symbol("jnn_worker", self.worker)
+        handler = C_FUNCTION(self._load("handler", [None]))
         jax.devices("cpu")  # once XLA has started, it refuses a handler at once and not later
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler), platform="cpu")
 
@@ -85,16 +79,18 @@ class Library:
     def _load(self, name: str, kinds: list[Any]) -> int:
         """Return the function's address. A file is its code, after a checksum of name and code."""
         symbol = f"{name}_{_digest(repr((self.version, kinds)).encode())[:24]}"
-        path, checksum, code = self.folder and self.folder / symbol, b"", b""
+        checksum = code = b""
         with contextlib.suppress(OSError):
-            checksum, _, code = path.read_bytes().partition(b"\n") if path else (b"",) * 3
+            if self.folder:
+                checksum, _, code = (self.folder / symbol).read_bytes().partition(b"\n")
         if checksum != _digest(symbol.encode() + code).encode():
             from jnn.backends.cpu.compiler import object_code
 
             code = object_code(name, kinds, symbol, self._target())
+            checksum = _digest(symbol.encode() + code).encode()
             with contextlib.suppress(OSError):
-                if path:
-                    write_atomically(path, _digest(symbol.encode() + code).encode() + b"\n" + code)
+                if self.folder:
+                    write_atomically(self.folder / symbol, checksum + b"\n" + code)
         self.engine.add_object_file(self.binding.ObjectFileRef.from_data(code))
         self.engine.finalize_object()
         return self.engine.get_function_address(symbol)
@@ -104,13 +100,7 @@ class Library:
         return target.create_target_machine(*processor(), opt=3, jit=True)
 
 
-_library = functools.cache(Library)
-
-
-def _function_pointer(address: int) -> Any:
-    import ctypes
-
-    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+loaded = functools.cache(Library)
 
 
 def _digest(content: bytes) -> str:

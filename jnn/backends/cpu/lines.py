@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jnn.backends.cpu.direct import Direct, transposed
-from jnn.backends.cpu.plan import Block, Operand, View
+from jnn.backends.cpu.plan import Block
 from jnn.backends.cpu.steps import cropped, padded, product
+from jnn.backends.cpu.views import Operand, View
 from jnn.backends.cpu.winograd import WEIGHT_WORK, matrices, transform
 
 CHUNK_PIXELS = 72
@@ -86,8 +87,9 @@ class Lines(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> None:
-        inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(z)
+    ) -> View:
+        x = padded(block, x, *self._margin)
+        inputs, outputs = self._input_tiles(x), self._output_tiles(z)
         for tiles, v, m in self._chunks(block):
             self._transform(block, 1, inputs[tiles], v("trccc"))
             product(block, self._across(v)("srrttt"), weights("stc"), m("srrc"))
@@ -95,6 +97,7 @@ class Lines(Direct):
                 centre = m[1, ..., : self.features]
                 block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
             self._transform(block, 0, m("trcc"), outputs[tiles], relu=relu)
+        return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)
@@ -176,7 +179,7 @@ class Lines(Direct):
         return z.reshape(z.shape[0], self.tiles, self.step, -1)("rrtc")
 
     def _across(self, v: View) -> View:
-        """From (side, tiles, s, W, C) to the windows along those lines, (side, tiles, W, s, k, C)."""
+        """From (side, tiles, s, W, C) to windows along those lines, (side, tiles, W, s, k, C)."""
         size, stride, _, out = self.window
         return v.windows(size[1:], stride[1:], out[1:]).transpose(0, 1, 3, 2, 4, 5)
 

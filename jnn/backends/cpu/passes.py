@@ -7,7 +7,8 @@ from jax import Array
 
 from jnn.backends.cpu import steps
 from jnn.backends.cpu.library import Declined
-from jnn.backends.cpu.plan import Block, Plan, Shape, Stage, View
+from jnn.backends.cpu.plan import Block, Plan, Stage
+from jnn.backends.cpu.views import Shape, View
 from jnn.backends.plain import Tail
 
 PASS_WORK = 16
@@ -29,7 +30,7 @@ def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Any:
     if tail.pool is None:
         raise Declined
     plan, shape, stage = _begin(dy, z_shape)
-    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    gate, dys = plan.images(passed), plan.images(dy)
     dz = plan.output(shape)
     for block in stage:
         steps.unfinish(block, tail, block.of(gate), block.of(dys), block.of(dz), is_zeroed=False)
@@ -62,7 +63,7 @@ def normalise(x: Array, mean: Array, gain: Array, bias: Array, skip: Any, tail: 
 def norm_sums(x: Array, mean: Array, passed: Any, dy: Array, tail: Tail) -> Any:
     plan, shape, stage = _begin(x)
     images, centre = plan.input(x, *shape), plan.input(mean)
-    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    gate, dys = plan.images(passed), plan.images(dy)
     sums, all_sums = stage.sums((2, shape[-1]))
     for block in stage:
         own, dz = block.of(images), _dz(block, tail, gate, dys, shape)
@@ -87,7 +88,7 @@ def norm_dx(
     plan, shape, stage = _begin(x)
     images, vectors = plan.input(x, *shape), [plan.input(mean), plan.input(gain)]
     by_image = [plan.input(each, shape[0], 1, -1) for each in (shift, slope)]
-    gate, dys = (plan.input(each, -1, *dy.shape[-3:]) for each in (passed, dy))
+    gate, dys = plan.images(passed), plan.images(dy)
     dx = plan.output(shape)
     for block in stage:
         own, dz = block.of(images), _dz(block, tail, gate, dys, shape)
@@ -107,7 +108,7 @@ def _begin(x: Array, shape: Shape | None = None) -> tuple[Plan, Shape, Stage]:
 def _dz(block: Block, tail: Tail, passed: View | None, dy: View, shape: Shape) -> View:
     if tail == Tail():
         return block.of(dy)
-    return steps.gradient(block, tail, block.of(passed), block.of(dy), shape)[..., : shape[-1]]
+    return steps.gradient(block, tail, passed, dy, shape)[..., : shape[-1]]
 
 
 def _by_line(vector: View, images: View) -> Any:

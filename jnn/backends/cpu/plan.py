@@ -13,93 +13,22 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from numpy.lib.stride_tricks import sliding_window_view
 
 from jnn.backends.cpu import library, machine
 from jnn.backends.cpu import structures as s
 from jnn.backends.cpu.library import Declined
-
-Shape = tuple[int, ...]
+from jnn.backends.cpu.views import Operand, Shape, View
 
 PART_WORK = 100_000
 """The fewest vector operations that are worth waking a thread for."""
 HUGE_BYTES = 4 << 20
-PACE = 2.5
+"""An output of this size asks for huge pages, as NumPy's arrays do."""
+HEADSTART = 2.5
 """How much faster the next block is fetched than would be just in time."""
 FASTEST_PACE = 32
-
-
-@dataclass(frozen=True)
-class View:
-    """A strided view of one of XLA's buffers.
-
-    ``cells`` has a byte for each value, and is never read or written. It is there so that NumPy
-    works out the strides, and refuses any view that leaves the array.
-    """
-
-    buffer: int
-    dtype: np.dtype
-    cells: np.ndarray
-    origin: int  # the address that the buffer's first value would have among the cells
-    per_block: int = 0  # how many values the view moves on with each block
-    per_part: int = 0
-
-    @property
-    def shape(self) -> Shape:
-        return self.cells.shape
-
-    def __getitem__(self, index: Any) -> "View":
-        return replace(self, cells=self.cells[index])
-
-    def reshape(self, *shape: int) -> "View":
-        return replace(self, cells=self.cells.reshape(shape, copy=False))
-
-    def transpose(self, *axes: int) -> "View":
-        return replace(self, cells=self.cells.transpose(axes))
-
-    def broadcast(self, shape: Shape) -> "View":
-        return replace(self, cells=np.broadcast_to(self.cells, shape))
-
-    def windows(self, size: Sequence[int], stride: Sequence[int], out: Sequence[int]) -> "View":
-        """From images (..., *pixels, C) to the windows on them, (..., *out, *size, C)."""
-        cells = sliding_window_view(self.cells, tuple(size), tuple(range(-len(size) - 1, -1)))
-        places = (slice(0, m * step, step) for m, step in zip(out, stride, strict=True))
-        cells = np.moveaxis(cells, -len(size) - 1, -1)
-        return replace(self, cells=cells[..., *places, *[slice(None)] * (len(size) + 1)])
-
-    def __call__(self, roles: str = "") -> "Operand":
-        """Say what each axis is to a routine, by a letter for each.
-
-        Axes ``r`` count rows, and ``t`` terms. Axes ``c`` are the columns, which must lie side by
-        side. The routine is called once for each place on an axis ``s``. By default the last axis
-        is the columns and the others are rows.
-        """
-        roles = roles or "r" * (len(self.shape) - 1) + "c"
-        axes = list(zip(roles, self.shape, self.cells.strides, strict=True))
-
-        def offsets(role: str) -> np.ndarray:
-            table = np.zeros(1, np.int64)
-            for size, stride in (axis[1:] for axis in axes if axis[0] == role):
-                table = np.add.outer(table, np.arange(size) * stride).ravel()
-            return table
-
-        columns = offsets("c")
-        assert (columns == np.arange(len(columns))).all(), "the columns are not side by side"
-        return Operand(self, offsets("s"), offsets("r"), offsets("t"), len(columns))
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A view as tables of offsets."""
-
-    view: View
-    repeats: np.ndarray
-    rows: np.ndarray
-    terms: np.ndarray
-    width: int
-
-    def __getitem__(self, rows: slice) -> "Operand":
-        return replace(self, rows=self.rows[rows])
+"""Bytes to prefetch with each term of a tile's vector. The memory can deliver no more."""
+SCRATCH = 1
+"""Buffer 0 is the plan. The others are numbered as they are made, then put in XLA's order."""
 
 
 class Plan:
@@ -111,10 +40,6 @@ class Plan:
         self.stages: list[Stage] = []
         self.scratch_size = 0
 
-    # Buffer 0 is the plan itself. The others are numbered as they are made, and renumbered in
-    # XLA's order at the end.
-    SCRATCH = 1
-
     def whole(self, width: int) -> int:
         """Round up to whole vectors."""
         return -(-width // self.lanes) * self.lanes
@@ -123,12 +48,16 @@ class Plan:
         if array is None:
             return None
         self.inputs[number := self._next_buffer()] = array
-        return _view(number, array.dtype, array.shape).reshape(*shape or array.shape)
+        return View.of(number, array.dtype, array.shape).reshape(*shape or array.shape)
+
+    def images(self, array: Array | None) -> Any:
+        """An input, with its leading axes as one."""
+        return None if array is None else self.input(array, -1, *array.shape[-3:])
 
     def output(self, shape: Shape, dtype: Any = None) -> View:
         dtype = np.dtype(dtype or self.dtype)
         self.outputs[number := self._next_buffer()] = jax.ShapeDtypeStruct(shape, dtype)
-        view = _view(number, dtype, shape)
+        view = View.of(number, dtype, shape)
         if sys.platform == "linux" and view.cells.size * dtype.itemsize >= HUGE_BYTES:
             self.stages.insert(0, Stage(self, 1, 1, 1, 0))
             Block(self.stages[0], 1, 0, 1).run("use_huge_pages", view.reshape(-1)[:1]())
@@ -139,7 +68,7 @@ class Plan:
         # An odd number of lines from each to the next keeps them from competing for cache sets.
         line, size = s.LINE // self.dtype.itemsize, math.prod(shape)
         step = (-(-size // line) | 1) * line
-        view = _view(self.SCRATCH, self.dtype, (parts, step))[:, :size].reshape(parts, *shape)
+        view = View.of(SCRATCH, self.dtype, (parts, step))[:, :size].reshape(parts, *shape)
         self.scratch_size += parts * step
         return replace(view, origin=view.origin - self.scratch_size + parts * step)
 
@@ -164,16 +93,21 @@ class Plan:
 
     def run(self) -> list[Array]:
         """Put the call into the program that is being traced, and return its outputs."""
-        self.outputs[self.SCRATCH] = jax.ShapeDtypeStruct((self.scratch_size or 1,), self.dtype)
-        call = jax.ffi.ffi_call(library.TARGET, list(self.outputs.values()))
-        return list(call(self._encoded(), *self.inputs.values())[:-1])
+        call = jax.ffi.ffi_call(library.TARGET, self.results)
+        return list(call(self.encoded(), *self.inputs.values())[:-1])
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        """The outputs, and then the scratch, for which XLA thus finds room."""
+        return [*self.outputs.values(), jax.ShapeDtypeStruct((self.scratch_size or 1,), self.dtype)]
 
     def _next_buffer(self) -> int:
-        return self.SCRATCH + 1 + len(self.inputs) + len(self.outputs)
+        return SCRATCH + 1 + len(self.inputs) + len(self.outputs)
 
-    def _encoded(self) -> np.ndarray:
+    def encoded(self) -> np.ndarray:
         """The plan in the layout of `structures`."""
-        buffers: dict[int, Any] = {0: None} | self.inputs | self.outputs
+        buffers: dict[int, Any] = {0: None, **self.inputs, **self.outputs}
+        buffers[SCRATCH] = self.results[-1]
         content = bytearray(s.PLAN.itemsize + len(self.stages) * s.STAGE.itemsize)
         places: dict[bytes, int] = {}
 
@@ -269,13 +203,13 @@ class Block:
         """Have this block's products fetch the next block's share of these whole arrays."""
         shares = [self.of(view) for view in views if view]
         sizes = [share.per_block * share.dtype.itemsize for share in shares]
-        if self.stage.blocks == self.stage.parts or not PACE:
+        if self.stage.blocks == self.stage.parts:
             return
         self.streams = self.scratch((len(shares), s.STREAM.itemsize))[0]()
         for index, (share, size) in enumerate(zip(shares, sizes, strict=True)):
             self.run("announce", share.reshape(-1)[:1](), self.streams, index, size)
-        tile_terms = self.stage.work / self.stage.blocks / 8
-        self.pace = min(FASTEST_PACE, math.ceil(PACE * sum(sizes) / tile_terms))
+        tile_terms = self.stage.work / self.stage.blocks / 8  # a tile has about 8 rows
+        self.pace = min(FASTEST_PACE, math.ceil(HEADSTART * sum(sizes) / tile_terms))
 
     def scratch(self, shape: Shape, planes: int = 1) -> View:
         """``planes`` arrays on a leading axis, which no other thread uses."""
@@ -316,7 +250,7 @@ class Block:
             n for n in range(rank) if all(v.cells[(0,) * n].flags.contiguous for v in given)
         )
         roles = "r" * rows + "c" * (rank - rows)
-        self.run(name, *(view and view(roles) for view in views), *numbers, once=once)
+        self.run(name, *(view(roles) if view else None for view in views), *numbers, once=once)
 
     def copy(self, source: View, target: View) -> None:
         self.each("copy", [source, target], 0)
@@ -324,8 +258,3 @@ class Block:
     def fill(self, target: View, lowest: bool = False, once: bool = False) -> None:
         """With zeros, or with minus infinity."""
         self.each("copy", [None, target], lowest, once=once)
-
-
-def _view(buffer: int, dtype: Any, shape: Shape) -> View:
-    cells = np.empty(shape, np.uint8)
-    return View(buffer, np.dtype(dtype), cells, cells.ctypes.data)

@@ -13,7 +13,7 @@ from numba import types
 from jnn.backends.cpu.addresses import reader
 from jnn.backends.cpu.structures import STREAM
 from jnn.backends.cpu.tiles import product_tile, transform_tile, transpose_tile
-from jnn.backends.cpu.vectors import beats, where
+from jnn.backends.cpu.vectors import beats, is_zero, where
 
 Operand = Any
 stream_at = reader(STREAM)
@@ -40,12 +40,7 @@ def product(
     Arithmetic leaves the memory idle, so meanwhile it fetches ``streams``: ``pace`` bytes for each
     term of each of a tile's vectors.
     """
-    column, unfinished = 0, 0
-    while (
-        unfinished < streams.rows
-        and stream_at(streams.data, unfinished).next >= stream_at(streams.data, unfinished).end
-    ):
-        unfinished += 1
+    column, fetching = 0, 0  # the first stream that may be unfinished
     while column < out.width:
         left = (out.width - column + out.lanes - 1) // out.lanes
         panels = (left + widest - 1) // widest
@@ -57,27 +52,15 @@ def product(
             row = 0
             while row < out.rows:
                 ahead, speed = b.data, 0
-                if unfinished < streams.rows:
-                    stream = stream_at(streams.data, unfinished)
-                    ahead, speed = stream.next, pace * vectors
-                    stream.next += speed * (last - first)
-                    unfinished += stream.next >= stream.end
-                row += product_tile(
-                    a,
-                    b,
-                    bias,
-                    out,
-                    row,
-                    column,
-                    vectors,
-                    first,
-                    last,
-                    ahead,
-                    speed,
-                    adding,
-                    rectify,
-                    tiles,
-                )
+                while speed == 0 and fetching < streams.rows:
+                    stream = stream_at(streams.data, fetching)
+                    if stream.next < stream.end:
+                        ahead, speed = stream.next, pace * vectors
+                        stream.next += speed * (last - first)
+                    else:
+                        fetching += 1
+                tile = row, column, vectors, first, last, ahead, speed
+                row += product_tile(a, b, bias, out, tile, adding, rectify, tiles)
         column += vectors * out.lanes
 
 
@@ -97,6 +80,21 @@ def transform(x: Operand, y: Operand, matrices: str, add: bool, relu: bool) -> N
     for r in range(y.rows):
         for c in range(0, y.width, y.lanes):
             transform_tile(x, y, r, c, matrices, add, relu)
+
+
+def restore_blanks(windows: Operand, bias: Operand, z: Operand, relu: int) -> None:
+    """z = bias exactly, wherever a row's terms are all zero.
+
+    Winograd's rounding leaks into such outputs from their neighbours. On a blank background, with
+    a bias of zero, that would be enough to open the ReLU.
+    """
+    for r in range(z.rows):
+        t = c = 0
+        while t < windows.terms and is_zero(windows[r, t, c], windows.width - c):
+            t, c = (t, c + z.lanes) if c + z.lanes < windows.width else (t + 1, 0)
+        for c in range(0, z.width if t == windows.terms else 0, z.lanes):
+            value = bias[0, c] if bias.rows else z.zero
+            z[r, c] = where(value <= 0, 0, value) if relu else value
 
 
 def transpose(x: Operand, y: Operand) -> None:

@@ -135,4 +135,6 @@ operand_at = reader(s.structure(" ".join(s.OPERAND)))
 
 JOB_BYTES, PLAN_BYTES, OPERAND_BYTES = s.JOB.itemsize, s.PLAN.itemsize, 8 * len(s.OPERAND)
 REQUEST_BYTES = s.XLA["ThreadPool_Schedule_Args"].itemsize
-ARRIVED, LEFT, FINISHED, OWNERS = (s.JOB.fields[name][1] for name in s.JOB.names[2:])
+ARRIVED, LEFT, FINISHED, OWNERS = (
+    s.offset(s.JOB, name) for name in ("arrived", "left", "finished", "owners")
+)

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jnn.backends.cpu.plan import Block, Operand, Plan, Shape, View
+from jnn.backends.cpu.plan import Block, Plan
+from jnn.backends.cpu.views import Operand, Shape, View
 from jnn.backends.plain import Tail
 from jnn.layers.pool import MaxPool
 
@@ -31,24 +32,13 @@ def product(
     plan, tiles = block.plan, block.plan.machine.tiles
     assert (len(a.rows), len(a.terms)) == (len(out.rows), len(b.terms))
     assert b.width >= plan.whole(out.width) and len(set(np.diff(b.terms))) <= 1
-    constants = {
+    constants: dict[str, Any] = {
         "tiles": json.dumps(tiles),
         "widest": max(tiles),
         "panel": PANEL_BYTES // plan.machine.vector_bytes,
     }
-    block.run(
-        "product",
-        a,
-        b,
-        bias and bias(),
-        out,
-        block.streams,
-        add,
-        relu,
-        block.pace,
-        ragged=True,
-        **constants,
-    )
+    operands = a, b, bias() if bias else None, out, block.streams
+    block.run("product", *operands, add, relu, block.pace, ragged=True, **constants)
 
 
 def canvas(
@@ -63,10 +53,8 @@ def canvas(
     sizes[-1] = block.plan.whole(shape[-1])
     for axis, reach in enumerate(extent, 1):
         start = before[axis - 1] if axis <= len(before) else 0
-        sizes[axis], place[axis] = (
-            max(reach, start + shape[axis]),
-            slice(start, start + shape[axis]),
-        )
+        place[axis] = slice(start, start + shape[axis])
+        sizes[axis] = max(reach, place[axis].stop)
     whole = block.scratch(tuple(sizes))[0]
     return whole, whole[tuple(place)]
 
@@ -156,10 +144,10 @@ def unfinish(block: Block, tail: Tail, passed: Any, dy: View, dz: View, is_zeroe
 def gradient(
     block: Block, tail: Tail, passed: Any, dy: View, shape: Shape, extent: Sequence[int] = ()
 ) -> View:
-    """Return dz for images of ``shape``, on a `canvas` of zeros."""
+    """Return the block's dz, for a batch of ``shape``, on a `canvas` of zeros."""
     if tail == Tail():
-        return padded(block, dy, extent)
+        return padded(block, block.of(dy), extent)
     whole, dz = canvas(block, (block.size, *shape[1:]), extent)
     block.fill(whole, once=True)
-    unfinish(block, tail, passed, dy, dz, is_zeroed=True)
+    unfinish(block, tail, block.of(passed), block.of(dy), dz, is_zeroed=True)
     return whole

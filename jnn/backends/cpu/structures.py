@@ -1,5 +1,7 @@
 """The layout in memory of XLA's structures, and of a plan."""
 
+from typing import Any
+
 import numpy as np
 
 
@@ -7,6 +9,10 @@ def structure(fields: str) -> np.dtype:
     """A C structure. A field is 64 bits, unless its name is followed by a colon and its type."""
     pairs = (field.partition(":") for field in fields.split())
     return np.dtype([(name, kind or "i8") for name, _, kind in pairs], align=True)
+
+
+def offset(layout: Any, field: str) -> int:
+    return layout.fields[field][1]
 
 
 # The parts of XLA's foreign function interface that are used, as far as they are used. A test

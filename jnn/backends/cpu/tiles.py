@@ -6,7 +6,7 @@ a Python loop here is unrolled there.
 
 import functools
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -17,43 +17,38 @@ from numba.extending import intrinsic
 from jnn.backends.cpu.vectors import FUSED, INT32, INT64, Memory, splat
 
 
+class Tile(NamedTuple):
+    row: Any
+    column: Any
+    vectors: Any  # its width
+    first: Any  # term
+    last: Any
+    ahead: Any  # an address from which to prefetch meanwhile
+    pace: Any  # bytes to prefetch with each term
+
+
 def _operands(builder: Any, signature: Any, values: Any, count: int) -> list[Memory]:
     return [Memory(builder, signature.args[i], values[i]) for i in range(count)]
 
 
 @intrinsic(prefer_literal=True)
 def product_tile(
-    typing: Any,
-    a: Any,
-    b: Any,
-    bias: Any,
-    out: Any,
-    row: Any,
-    column: Any,
-    vectors: Any,
-    first: Any,
-    last: Any,
-    ahead: Any,
-    pace: Any,
-    add: Any,
-    relu: Any,
-    tiles: Any,
+    typing: Any, a: Any, b: Any, bias: Any, out: Any, tile: Any, add: Any, relu: Any, tiles: Any
 ) -> Any:
-    """Compute the tile of the product at (row, column), over the terms from first to last.
+    """Compute the part of the product that a `Tile` describes, and return its height.
 
-    It is ``vectors`` wide, and the tallest of ``tiles`` unless short ones cover the rows that are
-    left in as few steps. With each term it prefetches ``pace`` more bytes from ``ahead``. Returns its height.
+    That is the tallest of ``tiles``, unless short ones cover the rows left in as few steps.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         operands = _operands(builder, signature, values, 4)
-        row, column, vectors, *rest = values[4:-1]
-        left, end = builder.sub(operands[0].rows, row), builder.append_basic_block()
+        tile = Tile(*cgutils.unpack_tuple(builder, values[4]))
+        left, end = builder.sub(operands[0].rows, tile.row), builder.append_basic_block()
         with builder.goto_block(end):
             chosen = builder.phi(INT64)
         for width, heights in json.loads(tiles.literal_value).items():
             for height in heights:
-                fits = builder.icmp_signed("==", vectors, INT64(int(width)))
+                fits = builder.icmp_signed("==", tile.vectors, INT64(int(width)))
                 if height != heights[-1]:
                     once, twice, tall = (
                         builder.icmp_signed("<=", left, INT64(n))
@@ -61,33 +56,22 @@ def product_tile(
                     )
                     fits = builder.and_(fits, builder.select(tall, once, twice))
                 with builder.if_then(fits):
-                    _multiply(builder, height, int(width), *operands, row, column, *rest)
+                    _multiply(builder, (height, int(width)), operands, tile, *values[5:7])
                     chosen.add_incoming(INT64(height), builder.block)
                     builder.branch(end)
         builder.unreachable()
         builder.position_at_end(end)
         return chosen
 
-    return types.int64(a, b, bias, out, *[types.int64] * 7, *[types.boolean] * 2, tiles), emit
+    words = types.UniTuple(types.int64, len(Tile._fields))
+    return types.int64(a, b, bias, out, words, types.boolean, types.boolean, tiles), emit
 
 
 def _multiply(
-    builder: Any,
-    height: int,
-    width: int,
-    a: Memory,
-    b: Memory,
-    bias: Memory,
-    out: Memory,
-    row: Any,
-    column: Any,
-    first: Any,
-    last: Any,
-    ahead: Any,
-    pace: Any,
-    add: Any,
-    relu: Any,
+    builder: Any, size: tuple[int, int], operands: list[Memory], tile: Tile, add: Any, relu: Any
 ) -> None:
+    (height, width), (a, b, bias, out) = size, operands
+    row, column, _, first, last, ahead, pace = tile
     # The tables repeat their last row, so a tile that hangs over the end computes that row again.
     lanes, zero = out.lanes, out.kind.vector.llvm(None)
     rows = [builder.add(row, INT64(i)) for i in range(height)]

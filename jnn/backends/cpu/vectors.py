@@ -38,7 +38,7 @@ class Vector(types.Type):
 
 
 class Operand(types.Type):
-    """Unless it is ``ragged``, its width is whole vectors. Unsigned integers are read as 32 bits."""
+    """Unless ``ragged``, it is whole vectors wide. Unsigned integers are read as 32 bits."""
 
     def __init__(self, dtype: str, lanes: int, ragged: bool) -> None:
         super().__init__(f"{dtype}x{lanes}[{ragged}]")
@@ -72,6 +72,11 @@ def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     empty = ir.VectorType(scalar.type, lanes)(ir.Undefined)
     first = builder.insert_element(empty, scalar, INT32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(INT32, lanes)(None))
+
+
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    numbers = ir.VectorType(INT32, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", numbers, splat(builder, builder.trunc(count, INT32), lanes))
 
 
 class Memory:
@@ -138,9 +143,7 @@ class Memory:
             with then:
                 yield None
             with otherwise:
-                numbers = ir.VectorType(INT32, self.lanes)(list(range(self.lanes)))
-                limit = splat(builder, builder.trunc(count, INT32), self.lanes)
-                yield builder.icmp_signed("<", numbers, limit)
+                yield _first_lanes(builder, count, self.lanes)
 
     def _masked(self, verb: str, result: Any, *arguments: Any) -> Any:
         name = f"llvm.masked.{verb}.v{self.lanes}{self.kind.stored.element.intrinsic_name}.p0"
@@ -238,6 +241,19 @@ def beats(typing: Any, x: Vector, y: Vector) -> Any:
         return builder.and_(builder.fcmp_unordered(">", x, y), builder.fcmp_ordered("ord", y, y))
 
     return Vector("bool", x.lanes)(x, y), emit
+
+
+@intrinsic
+def is_zero(typing: Any, x: Vector, count: Any) -> Any:
+    """Whether the first ``count`` lanes are all zero."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        others = builder.fcmp_unordered("!=", values[0], x.llvm(None))
+        others = builder.and_(others, _first_lanes(builder, values[1], x.lanes))
+        bits = builder.bitcast(others, ir.IntType(x.lanes))
+        return builder.icmp_unsigned("==", bits, bits.type(0))
+
+    return types.boolean(x, types.int64), emit
 
 
 @intrinsic

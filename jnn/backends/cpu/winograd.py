@@ -17,8 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from jnn.backends.cpu.direct import Direct, transposed
-from jnn.backends.cpu.plan import Block, Operand, View
+from jnn.backends.cpu.plan import Block
 from jnn.backends.cpu.steps import cropped, padded, product
+from jnn.backends.cpu.views import Operand, View
 
 POINTS = 0, 1, -1, 2, -2, 0.5, -0.5
 """Where the polynomials are evaluated, besides infinity. More would round too coarsely."""
@@ -79,8 +80,9 @@ class Winograd(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> None:
-        inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(z)
+    ) -> View:
+        x = padded(block, x, *self._margin)
+        inputs, outputs = self._input_tiles(x), self._output_tiles(z)
         for tiles, v, m in self._chunks(block):
             transform(block, self._matrices[1], inputs[tiles], v("trc"))
             product(block, v[..., : self.channels]("srt"), weights("stc"), m("src"))
@@ -88,6 +90,7 @@ class Winograd(Direct):
                 centre = m[self.side + 1, :, : self.features]
                 block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
             transform(block, self._matrices[0], m("trc"), outputs[tiles], relu=relu)
+        return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)

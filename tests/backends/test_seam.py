@@ -1,0 +1,150 @@
+"""Whole models on the kernels, under JAX's transformations, against autodiff of the plain forward."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jnn
+from jnn.backends import seam
+from jnn.backends.cpu import library, machine, plan
+from jnn.layers.base import accelerated
+from tests.helpers import (
+    KEY,
+    assert_close,
+    assert_same,
+    autodiff,
+    labels,
+    mean_loss,
+    normal,
+    random_params,
+)
+
+pytestmark = pytest.mark.usefixtures("cpu")
+
+SHAPE = (12, 12, 3)
+MODEL = jnn.Sequential(
+    *(jnn.Conv(16, 3, padding="same"), jnn.ReLU()),
+    *(jnn.Residual(jnn.Conv(16, 3, padding="same")), jnn.ReLU(), jnn.MaxPool(2)),
+    jnn.Residual(jnn.Conv(16, 1, bias=False), jnn.BatchNorm()),
+    *(jnn.ReLU(), jnn.AvgPool(2), jnn.Flatten(), jnn.Dense(40), jnn.ReLU(), jnn.Dense(3)),
+)
+PARAMS, X, Y = random_params(MODEL, SHAPE), normal(8, *SHAPE), labels(8)
+
+
+def gradient(function):
+    return jax.grad(lambda params, x: (function(params, x) ** 2).sum())
+
+
+def sharded(function, kind):
+    mesh = jax.make_mesh((2,), ("rows",), (kind,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        return jax.jit(function)(PARAMS, jax.device_put(X, NamedSharding(mesh, P("rows"))))
+
+
+def by_shard(function):
+    def part(params, x):
+        return jax.lax.psum(
+            gradient(function)(jax.lax.pcast(params, "rows", to="varying"), x), "rows"
+        )
+
+    return jax.shard_map(part, in_specs=(P(), P("rows")), out_specs=P())
+
+
+USES = {
+    "vmap over examples": lambda f: jax.jit(jax.vmap(gradient(f), (None, 0)))(PARAMS, X[:, None]),
+    "vmap over weights": lambda f: jax.jit(jax.vmap(gradient(f), (0, None)))(
+        jax.tree.map(lambda leaf: np.stack([leaf, 2 * leaf]), PARAMS), X
+    ),
+    "grad of grad": lambda f: jax.jit(
+        jax.grad(lambda params: (gradient(f)(params, X)["conv1"]["weight"] ** 2).sum())
+    )(PARAMS),
+    "jvp of grad": lambda f: jax.jit(
+        lambda params: jax.jvp(lambda params: gradient(f)(params, X), (params,), (params,))
+    )(PARAMS),
+    "automatic sharding": lambda f: sharded(gradient(f), AxisType.Auto),
+    "explicit sharding": lambda f: sharded(f, AxisType.Explicit),
+    "shard_map": lambda f: sharded(by_shard(f), AxisType.Auto),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_transformations(use):
+    assert_close(USES[use](MODEL.apply), USES[use](lambda *both: MODEL.forward(*both)[0]))
+
+
+def test_a_tail_joins_the_layer_before_it():
+    names = [path for path, _ in accelerated(MODEL).walk()]
+    assert [name for name in names if "relu" in name or "pool" in name] == []
+
+
+def test_training_mode_and_its_statistics():
+    mode = jnn.Training(KEY)
+    (loss, running), grads = jnn.value_and_grad(MODEL, jnn.cross_entropy, running=True)(
+        PARAMS, X, Y, mode
+    )
+    assert_close((loss, grads), autodiff(MODEL, PARAMS, X, Y, mode))
+    assert_close(
+        running, jax.jit(lambda: MODEL.running(PARAMS, MODEL.forward(PARAMS, X, mode)[1]))()
+    )
+
+
+def test_norms_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr("jnn.gradients.examples.GRADIENT_BYTES", 20_000)
+    own = jax.grad(lambda params, x, y: mean_loss(MODEL, params, x[None], y[None]))
+    each = jax.jit(jax.vmap(own, (None, 0, 0)))(PARAMS, X, Y)
+    norms = np.sqrt(sum((leaf**2).reshape(8, -1).sum(1) for leaf in jax.tree.leaves(each)))
+    assert_close(jnn.per_example_norms(MODEL, jnn.cross_entropy)(PARAMS, X, Y), norms)
+    assert_close(jnn.per_example_grads(MODEL, jnn.cross_entropy)(PARAMS, X, Y), each)
+
+
+@pytest.mark.parametrize("name", ["lenet", "fast"])
+def test_a_new_model_on_a_blank_background(name):
+    """Its biases are zero, so every ReLU over the background sits exactly on its kink."""
+    model, (x, y) = getattr(jnn.models, name)(), (a[:32] for a in jnn.datasets.mnist()[1])
+    params = jax.tree.map(lambda a: a * (a.ndim > 1), random_params(model, (28, 28, 1)))
+    grads = jnn.value_and_grad(model, jnn.cross_entropy)(params, x, y)
+    assert_close(grads, autodiff(model, params, x, y))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: MODEL.apply(PARAMS, X),
+        lambda: jax.vmap(MODEL.apply, (None, 0))(PARAMS, X),
+        lambda: jnn.value_and_grad(MODEL, jnn.cross_entropy)(PARAMS, X, Y, jnn.Training(KEY)),
+        lambda: jnn.per_example_norms(MODEL, jnn.cross_entropy)(PARAMS, X, Y),
+        lambda: jnn.value_and_grad(MODEL, jnn.cross_entropy, rule=jnn.rules.SignSymmetry())(
+            PARAMS, X, Y
+        ),
+        lambda: MODEL.apply(*jax.tree.map(jnp.bfloat16, (PARAMS, X))),
+    ],
+)
+def test_only_a_program_for_a_cpu_has_kernels(function):
+    traced = jax.jit(function).trace()
+    for platform in "cpu", "cuda", "tpu":
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert (library.TARGET in text) == (platform == "cpu")
+        assert ("stablehlo.convolution" in text) == (platform != "cpu")
+
+
+@pytest.fixture
+def seven_cores(monkeypatch):
+    """More threads than XLA may have, each with work to do."""
+    own = machine.this_machine()
+    monkeypatch.setattr(machine, "this_machine", lambda: own._replace(cores=7))
+    monkeypatch.setattr(plan, "PART_WORK", 1)
+    seam._staged.cache_clear()
+    yield
+    seam._staged.cache_clear()
+
+
+def test_every_run_has_the_same_bits(seven_cores):
+    arguments = PARAMS, normal(61, *SHAPE), labels(61), jnn.Training(KEY)
+    function = jnn.value_and_grad(MODEL, jnn.cross_entropy)
+    first = function(*arguments)
+    assert_close(first, autodiff(MODEL, *arguments))
+    for _ in range(100):
+        assert_same(function(*arguments), first)
