@@ -13,7 +13,8 @@ def test_importing_starts_and_changes_nothing():
         before = dict(jax.config.values)
         import jnn
         assert jax.config.values == before and not xla_bridge.backends_are_initialized()
-        print({"matplotlib", "pandas", "rich", "typer", "PIL", "numba", "llvmlite"} & set(sys.modules))"""
+        heavy = {"matplotlib", "pandas", "rich", "typer", "PIL", "numba", "llvmlite"}
+        print(heavy & set(sys.modules))"""
     assert finished(python("-c", code)).strip() == "set()"
 
 

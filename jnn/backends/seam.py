@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jnn.backends import cpu
+from jnn.layers.base import varying
 
 
 def with_kernel(plain: Callable[..., Any], shared: tuple[int, ...] | None = None) -> Any:
@@ -81,10 +82,8 @@ def _kernel(kernel: Callable[..., Any], settings: Any, wanted: Any, *arrays: Any
 
     def typed(result: Array, like: Any) -> Array:
         # Inside shard_map a result varies between the devices as the plain one does.
-        varying = like.manual_axis_type.varying if like.manual_axis_type else ()
-        return lax.pcast(
-            result.reshape(like.shape).astype(like.dtype), tuple(varying), to="varying"
-        )
+        result = result.reshape(like.shape).astype(like.dtype)
+        return lax.pcast(result, tuple(varying(like) - varying(result)), to="varying")
 
     return jax.tree.unflatten(
         jax.tree.structure(wanted), map(typed, results, jax.tree.leaves(wanted))

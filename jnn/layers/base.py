@@ -157,8 +157,21 @@ def _apply_forward(
 
 def _apply_backward(model: Layer, residuals: Any, dy: Array) -> tuple[Params, Array, None]:
     params, x, saved = residuals
-    dparams, dx = cast_like(model.backward(params, saved, dy), (params, x))
+    gradients = cast_like(model.backward(params, saved, dy), (params, x))
+    dparams, dx = jax.tree.map(_varying_like, gradients, (params, x))
     return dparams, dx, None
+
+
+def varying(x: Any) -> frozenset[str]:
+    """Inside `jax.shard_map`, the axes along which x differs between the devices."""
+    kind = jax.typeof(x).manual_axis_type
+    return kind.varying if kind else frozenset()
+
+
+def _varying_like(dx: Array, x: Array) -> Array:
+    """Devices that share a value add up their gradients for it."""
+    dx = lax.psum(dx, tuple(varying(dx) - varying(x)))
+    return lax.pcast(dx, tuple(varying(x) - varying(dx)), to="varying")
 
 
 _apply.defvjp(_apply_forward, _apply_backward)

@@ -25,7 +25,7 @@ def guarded(values, at_end, writable):
 
 
 def run_guarded(plan):
-    """In place of `Plan.run`. Outputs and scratch start as NaN, so none is used before it is set."""
+    """In place of `Plan.run`. Outputs and scratch start as NaN, so that any unset value shows."""
     encoded, runs = plan.encoded(), []
     for at_end in False, True:
         inputs = [guarded(np.asarray(a), at_end, False) for a in (encoded, *plan.inputs.values())]

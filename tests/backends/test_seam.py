@@ -1,4 +1,4 @@
-"""Whole models on the kernels, under JAX's transformations, against autodiff of the plain forward."""
+"""Whole models on the kernels, under JAX's transformations, against the plain forward."""
 
 import jax
 import jax.numpy as jnp
@@ -66,6 +66,9 @@ USES = {
     )(PARAMS),
     "automatic sharding": lambda f: sharded(gradient(f), AxisType.Auto),
     "explicit sharding": lambda f: sharded(f, AxisType.Explicit),
+    "shard_map, with shared weights": lambda f: sharded(
+        jax.shard_map(gradient(f), in_specs=(P(), P("rows")), out_specs=P()), AxisType.Auto
+    ),
     "shard_map": lambda f: sharded(by_shard(f), AxisType.Auto),
 }
 
