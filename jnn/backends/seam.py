@@ -69,11 +69,8 @@ def _kernel(kernel: Callable[..., Any], settings: Any, wanted: Any, *arrays: Any
     given = [jax.typeof(a) for a in arrays if a is not None]
     kinds = [a.dtype for a in given if a.dtype.kind != "u"]
     is_split = any(axis is not None for a in given for axis in a.sharding.spec)
-    if (
-        is_split
-        or not all(a.size for a in given)
-        or not all(jnp.issubdtype(k, jnp.floating) for k in kinds)
-    ):
+    is_sized = all(isinstance(size, int) and size > 0 for a in given for size in a.shape)
+    if is_split or not is_sized or not all(jnp.issubdtype(kind, jnp.floating) for kind in kinds):
         raise cpu.Declined
     dtype = jnp.float64 if jnp.float64 in kinds else jnp.float32
     results = kernel(

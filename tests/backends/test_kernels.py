@@ -197,7 +197,7 @@ def test_the_guard_pages_catch_an_overrun():
         from jnn.backends.cpu.plan import Plan
         from tests.backends.guarded import run_guarded
         plan = Plan("float32")
-        x, y = plan.input(np.ones(65, "float32"))(), plan.output((64,))()
+        x, y = plan.input(np.ones(65, "float32"), (65,))(), plan.output((64,))()
         for block in plan.stage(1, 1, 0):
             block.run("copy", x, replace(y, width=65), 0)
         run_guarded(plan)"""

@@ -78,6 +78,33 @@ def test_transformations(use):
     assert_close(USES[use](MODEL.apply), USES[use](lambda *both: MODEL.forward(*both)[0]))
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (10, 16), (10, 1), (8, 1, 1, 16)])
+@pytest.mark.parametrize("layer", [jnn.Dense(16), jnn.Conv(16, 3), jnn.BatchNorm()])
+def test_a_bias_that_broadcasts(layer, shape):
+    x = normal(8, 12, 12 if isinstance(layer, jnn.Conv) else 10, 16)
+    params = random_params(layer, x.shape[1:]) | {"bias": normal(*shape)}
+    assert_close(layer.apply(params, x), layer.forward(params, x)[0])
+
+
+def test_a_cotangent_that_broadcasts():
+    class Mean(jnn.GlobalAvgPool):
+        def backward(self, params, x, dy):
+            return {}, dy[:, None, None] / 100
+
+    model = jnn.Sequential(jnn.Conv(3, 3), jnn.ReLU(), Mean())
+    params = random_params(model, SHAPE)
+    grads = jnn.value_and_grad(model, jnn.cross_entropy)(params, X, Y)
+    assert_close(grads, autodiff(model, params, X, Y))
+
+
+def test_a_symbolic_batch_size():
+    model = jnn.mlp([32, 64, 10], "relu")
+    params, x = random_params(model, (32,)), normal(500, 32)
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 32"), "float32")
+    exported = jax.export.export(jax.jit(model.apply))(params, rows)
+    assert_close(exported.call(params, x), model.forward(params, x)[0])
+
+
 def test_a_tail_joins_the_layer_before_it():
     names = [path for path, _ in accelerated(MODEL).walk()]
     assert [name for name in names if "relu" in name or "pool" in name] == []

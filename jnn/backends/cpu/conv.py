@@ -10,6 +10,7 @@ from jnn.backends.cpu.banded import Banded
 from jnn.backends.cpu.direct import Direct
 from jnn.backends.cpu.lines import Lines
 from jnn.backends.cpu.plan import Plan
+from jnn.backends.cpu.views import View
 from jnn.backends.cpu.winograd import POINTS, Winograd
 from jnn.backends.plain import ConvSettings
 from jnn.layers.window import Window
@@ -21,8 +22,8 @@ BLANK_WORK = 4
 def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:
     plan, method, z_shape = _begin(x, weight, settings, "forward")
     tail, images = settings.tail, plan.images(x)
-    skips, biases = plan.images(skip), plan.input(bias)
-    prepared = method.prepare(plan.input(weight, -1, *weight.shape[-2:]), biases)
+    skips, biases = plan.input(skip, z_shape), plan.input(bias, z_shape[-1:])
+    prepared = method.prepare(_taps(plan, weight), biases)
     y, passed = steps.tail_outputs(plan, tail, z_shape)
     # The method may write y itself if it needs no margin. Only a product can end within a vector.
     width = z_shape[-1] if type(method) is Direct else plan.whole(z_shape[-1])
@@ -52,8 +53,8 @@ def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) 
 
 def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
     plan, method, z_shape = _begin(x, weight, settings, "dx")
-    weights = method.transposed_weights(plan.input(weight, -1, *weight.shape[-2:]))
-    gate, dys = plan.images(passed), plan.images(dy)
+    weights = method.transposed_weights(_taps(plan, weight))
+    gate, dys = steps.tail_inputs(plan, settings.tail, z_shape, passed, dy)
     dx = plan.output((method.images, *x.shape[-3:]))
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(gate, dys, dx)
@@ -66,7 +67,7 @@ def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: Conv
     """Each part adds up its own images, and the parts are then added in order."""
     plan, method, z_shape = _begin(x, weight, settings, "dW")
     images, (channels, features) = plan.images(x), weight.shape[-2:]
-    gate, dys = plan.images(passed), plan.images(dy)
+    gate, dys = steps.tail_inputs(plan, settings.tail, z_shape, passed, dy)
     dweight = plan.output(weight.shape).reshape(-1, channels, features)
     dbias = plan.output((1, features))
 
@@ -92,9 +93,9 @@ def conv_image_dparams(
     x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings
 ) -> Any:
     plan, method, z_shape = _begin(x[(0,) * (x.ndim - 3)], weight, settings, "dW")
+    z_shape = (count := math.prod(x.shape[:-3]), *z_shape[1:])
     images, (channels, features) = plan.images(x), weight.shape[-2:]
-    gate, dys = plan.images(passed), plan.images(dy)
-    count = images.shape[0]
+    gate, dys = steps.tail_inputs(plan, settings.tail, z_shape, passed, dy)
     dweight = plan.output((count, *weight.shape)).reshape(count, -1, channels, features)
     dbias = plan.output((count, features))
     for block in plan.stage(count, 1, count * method.work):
@@ -139,6 +140,10 @@ def cheapest(x: Array, weight: Array, settings: ConvSettings, result: str) -> Di
         return method.work + blanks * method.images * math.prod(method.window.out)
 
     return min(methods(x, weight, settings, result), key=work)
+
+
+def _taps(plan: Plan, weight: Array) -> View:
+    return plan.input(weight, (math.prod(weight.shape[:2]), *weight.shape[2:]))
 
 
 def _begin(

@@ -22,7 +22,9 @@ FEW_ROWS, BLOCK_ROWS, BLOCK_TERMS = 16, 144, 512
 
 def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
     plan = Plan(a.dtype)
-    left, right, biases = plan.input(a, -1, a.shape[-1]), plan.input(b), plan.input(bias)
+    if b.ndim != 2:
+        raise Declined
+    left, right = plan.input(a, (math.prod(a.shape[:-1]), a.shape[-1])), plan.input(b, b.shape)
     left = left.transpose(1, 0) if settings.transpose_a else left
     (rows, terms), columns = left.shape, b.shape[not settings.transpose_b]
     is_turned = settings.transpose_a or settings.transpose_b
@@ -31,7 +33,7 @@ def matmul(a: Array, b: Array, bias: Any, settings: MatmulSettings) -> Any:
         raise Declined
     if (rows * columns if settings.transpose_a else b.size) > MOST_WEIGHTS:
         raise Declined
-    out = plan.output((rows, columns))
+    biases, out = plan.input(bias, (columns,)), plan.output((rows, columns))
     work = rows * (terms + 4) * plan.whole(columns) / plan.lanes
     panel = max(plan.machine.tiles) * plan.lanes
 

@@ -19,7 +19,7 @@ def tail_forward(z: Array, skip: Any, tail: Tail) -> Any:
     if tail.pool is None or skip is not None:
         raise Declined  # XLA makes one loop of a sum and a ReLU
     plan, shape, stage = _begin(z)
-    images, (y, passed) = plan.input(z, *shape), steps.tail_outputs(plan, tail, shape)
+    images, (y, passed) = plan.input(z, shape), steps.tail_outputs(plan, tail, shape)
     for block in stage:
         steps.finish(block, tail, block.of(images), None, block.of(y), block.of(passed))
     return plan.run()
@@ -30,7 +30,7 @@ def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Any:
     if tail.pool is None:
         raise Declined
     plan, shape, stage = _begin(dy, z_shape)
-    gate, dys = plan.images(passed), plan.images(dy)
+    gate, dys = steps.tail_inputs(plan, tail, shape, passed, dy)
     dz = plan.output(shape)
     for block in stage:
         steps.unfinish(block, tail, block.of(gate), block.of(dys), block.of(dz), is_zeroed=False)
@@ -39,7 +39,7 @@ def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Any:
 
 def moments(x: Array, settings: None) -> Any:
     plan, shape, stage = _begin(x)
-    images, results = plan.input(x, *shape), [plan.output(shape[::3]) for _ in range(2)]
+    images, results = plan.input(x, shape), [plan.output(shape[::3]) for _ in range(2)]
     for block in stage:
         block.run("moments", block.of(images)("rttc"), *(block.of(each)() for each in results))
     return plan.run()
@@ -47,8 +47,8 @@ def moments(x: Array, settings: None) -> Any:
 
 def normalise(x: Array, mean: Array, gain: Array, bias: Array, skip: Any, tail: Tail) -> Any:
     plan, shape, stage = _begin(x)
-    images, skips = plan.input(x, *shape), plan.input(skip, *shape)
-    vectors = [plan.input(each) for each in (mean, gain, bias)]
+    images, skips = plan.input(x, shape), plan.input(skip, shape)
+    vectors = [plan.input(each, shape[-1:]) for each in (mean, gain, bias)]
     y, passed = steps.tail_outputs(plan, tail, shape)
     for block in stage:
         own, added = block.of(images), skips and block.of(skips)("rrtc")
@@ -62,8 +62,8 @@ def normalise(x: Array, mean: Array, gain: Array, bias: Array, skip: Any, tail: 
 
 def norm_sums(x: Array, mean: Array, passed: Any, dy: Array, tail: Tail) -> Any:
     plan, shape, stage = _begin(x)
-    images, centre = plan.input(x, *shape), plan.input(mean)
-    gate, dys = plan.images(passed), plan.images(dy)
+    images, centre = plan.input(x, shape), plan.input(mean, shape[-1:])
+    gate, dys = steps.tail_inputs(plan, tail, shape, passed, dy)
     sums, all_sums = stage.sums((2, shape[-1]))
     for block in stage:
         own, dz = block.of(images), _dz(block, tail, gate, dys, shape)
@@ -86,9 +86,12 @@ def norm_dx(
     tail: Tail,
 ) -> Any:
     plan, shape, stage = _begin(x)
-    images, vectors = plan.input(x, *shape), [plan.input(mean), plan.input(gain)]
-    by_image = [plan.input(each, shape[0], 1, -1) for each in (shift, slope)]
-    gate, dys = plan.images(passed), plan.images(dy)
+    images, vectors = (
+        plan.input(x, shape),
+        [plan.input(mean, shape[-1:]), plan.input(gain, shape[-1:])],
+    )
+    by_image = [plan.input(each, shape[::3])[:, None] for each in (shift, slope)]
+    gate, dys = steps.tail_inputs(plan, tail, shape, passed, dy)
     dx = plan.output(shape)
     for block in stage:
         own, dz = block.of(images), _dz(block, tail, gate, dys, shape)

@@ -44,15 +44,26 @@ class Plan:
         """Round up to whole vectors."""
         return -(-width // self.lanes) * self.lanes
 
-    def input(self, array: Array | None, *shape: int) -> Any:
+    def input(self, array: Array | None, shape: Shape) -> Any:
+        """A view of an array, whose leading axes may be the first of ``shape`` together.
+
+        Any other shape is declined. The plain function may broadcast it, and no routine does.
+        """
         if array is None:
             return None
+        trailing = array.shape[max(0, array.ndim - len(shape) + 1) :]
+        if (
+            trailing != shape[1:]
+            or array.size != math.prod(shape)
+            or array.shape[-1:] != shape[-1:]
+        ):
+            raise Declined
         self.inputs[number := self._next_buffer()] = array
-        return View.of(number, array.dtype, array.shape).reshape(*shape or array.shape)
+        return View.of(number, array.dtype, shape)
 
-    def images(self, array: Array | None) -> Any:
+    def images(self, array: Array) -> View:
         """An input, with its leading axes as one."""
-        return None if array is None else self.input(array, -1, *array.shape[-3:])
+        return self.input(array, (math.prod(array.shape[:-3]), *array.shape[-3:]))
 
     def output(self, shape: Shape, dtype: Any = None) -> View:
         dtype = np.dtype(dtype or self.dtype)

@@ -100,10 +100,17 @@ def block_of(plan: Plan, shape: Shape) -> int:
 
 def tail_outputs(plan: Plan, tail: Tail, shape: Shape) -> tuple[View, View | None]:
     """Make the outputs of a tail on images of ``shape``: y, and what passed a pool."""
-    if tail.pool is None:
-        return plan.output(shape), None
-    pooled = shape[0], *tail.pool.over(shape).out, shape[-1]
-    return plan.output(pooled), plan.output(pooled, tail.bits)
+    shape = _after(tail, shape)
+    return plan.output(shape), plan.output(shape, tail.bits) if tail.pool else None
+
+
+def tail_inputs(plan: Plan, tail: Tail, shape: Shape, passed: Any, dy: Any) -> tuple[Any, View]:
+    """The same on the way back: views of what passed, and of dy."""
+    return plan.input(passed, _after(tail, shape)), plan.input(dy, _after(tail, shape))
+
+
+def _after(tail: Tail, shape: Shape) -> Shape:
+    return (shape[0], *tail.pool.over(shape).out, shape[-1]) if tail.pool else shape
 
 
 def finish(block: Block, tail: Tail, z: View, skip: View | None, y: View, passed: Any) -> None:
