@@ -30,6 +30,18 @@ def _accelerated(model: Layer, exact_ties: bool = False) -> Layer:
     return _fused(model, exact_ties, any(type(layer) is Conv for layer in layers))
 
 
+def for_prediction(model: Layer) -> Layer:
+    """The accelerated model, without the work that only a backward pass needs."""
+
+    def lighter(path: str, layer: Layer) -> Layer:
+        if not isinstance(layer, Fused):
+            return layer
+        return replace(layer, tail=layer.tail._replace(forward_only=True))
+
+    fused = accelerated(model)
+    return model if fused is model else fused.map(lighter)
+
+
 def _fused(layer: Layer, exact_ties: bool, has_conv: bool) -> Layer:
     if type(layer) is Conv:
         return FusedConv(layer, exact_ties=exact_ties)

@@ -28,6 +28,7 @@ class Tail(NamedTuple):
 
     relu: bool = False
     pool: Pool | None = None
+    forward_only: bool = False  # then nothing records what passed
 
     @property
     def all_ties(self) -> bool:
@@ -62,6 +63,8 @@ def tail_forward(z: Array, skip: Array | None, tail: Tail) -> tuple[Array, Array
     if tail.pool is None:
         return z, None
     window = tail.pool.over(z.shape)
+    if tail.forward_only:
+        return tail.pool.forward({}, z)[0], None
     if isinstance(tail.pool, pool.MaxPool):
         y = pool.max_pool_forward(z, window)[0]
         passes = pool.winners(z, y, window, tail.pool.ties)

@@ -108,6 +108,7 @@ def test_convolutions(seed, kind, dtype, monkeypatch):
     skip = normal(*z.shape, seed=3, dtype=dtype) if rng.integers(3) == 0 else None
     results = check("conv", x, weight, bias, skip, settings)
     dy = normal(*results[0].shape, seed=4, dtype=dtype)
+    check("conv", x, weight, bias, skip, settings._replace(tail=tail._replace(forward_only=True)))
     for name in "conv_dx", "conv_dparams", "conv_image_dparams":
         check(name, x, weight, passed_by(tail, results), dy, settings)
 

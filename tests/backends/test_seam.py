@@ -105,6 +105,10 @@ def test_a_symbolic_batch_size():
     assert_close(exported.call(params, x), model.forward(params, x)[0])
 
 
+def test_prediction():
+    assert_close(jnn.predict(MODEL, PARAMS, X), MODEL.forward(PARAMS, X)[0])
+
+
 def test_a_tail_joins_the_layer_before_it():
     names = [path for path, _ in accelerated(MODEL).walk()]
     assert [name for name in names if "relu" in name or "pool" in name] == []

@@ -37,7 +37,7 @@ def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) 
             else steps.canvas(block, (block.size, *z_shape[1:]), method.extent)
         )
         read = method.forward(block, block.of(images), *prepared, whole, relu)
-        if not method.is_exact:
+        if not (method.is_exact or tail.forward_only):
             block.run(
                 "restore_blanks",
                 method.windows(read)("rrrtcc"),
@@ -134,7 +134,7 @@ def methods(x: Array, weight: Array, settings: ConvSettings, result: str) -> lis
 
 def cheapest(x: Array, weight: Array, settings: ConvSettings, result: str) -> Direct:
     def work(method: Direct) -> float:
-        restores = result == "forward" and not method.is_exact
+        restores = result == "forward" and not (method.is_exact or settings.tail.forward_only)
         # One grey channel is often blank, and then the whole window is searched.
         blanks = BLANK_WORK * (method.window.size[0] if method.channels == 1 else 1) * restores
         return method.work + blanks * method.images * math.prod(method.window.out)

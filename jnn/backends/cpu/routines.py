@@ -138,7 +138,9 @@ def relu_backward(y: Operand, dy: Operand, dz: Operand) -> None:
             dz[r, c] = where(y[r, c] <= 0, 0, dy[r, c])
 
 
-def max_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int, all_ties: bool) -> None:
+def max_pool(
+    z: Operand, y: Operand, passed: Operand, relu: int, size: int, records: bool, all_ties: bool
+) -> None:
     """y = the largest term, or NaN if there is one. Bit t of ``passed`` is set if term t won."""
     for r in range(y.rows):
         for c in range(0, y.width, y.lanes):
@@ -150,10 +152,12 @@ def max_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int, all_
                 winners = where(beats(value, best), 1 << t, winners)
                 best = where(beats(value, best), value, best)
             stopped = (best <= 0) & (relu != 0)
-            y[r, c], passed[r, c] = where(stopped, 0, best), where(stopped, 0, winners)
+            y[r, c] = where(stopped, 0, best)
+            if records:
+                passed[r, c] = where(stopped, 0, winners)
 
 
-def avg_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int) -> None:
+def avg_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int, records: bool) -> None:
     """y = the mean of the terms. Bit t of ``passed`` is set unless the ReLU stopped term t."""
     for r in range(y.rows):
         for c in range(0, y.width, y.lanes):
@@ -162,7 +166,9 @@ def avg_pool(z: Operand, y: Operand, passed: Operand, relu: int, size: int) -> N
                 term = z[r, t, c]
                 stopped = (term <= 0) & (relu != 0)
                 value, bits = value + where(stopped, 0, term), where(stopped, bits, bits | 1 << t)
-            y[r, c], passed[r, c] = value * (1 / size), bits
+            y[r, c] = value * (1 / size)
+            if records:
+                passed[r, c] = bits
 
 
 def pool_backward(

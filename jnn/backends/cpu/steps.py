@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -100,8 +101,8 @@ def block_of(plan: Plan, shape: Shape) -> int:
 
 def tail_outputs(plan: Plan, tail: Tail, shape: Shape) -> tuple[View, View | None]:
     """Make the outputs of a tail on images of ``shape``: y, and what passed a pool."""
-    shape = _after(tail, shape)
-    return plan.output(shape), plan.output(shape, tail.bits) if tail.pool else None
+    shape, records = _after(tail, shape), tail.pool and not tail.forward_only
+    return plan.output(shape), plan.output(shape, tail.bits) if records else None
 
 
 def tail_inputs(plan: Plan, tail: Tail, shape: Shape, passed: Any, dy: Any) -> tuple[Any, View]:
@@ -121,12 +122,13 @@ def finish(block: Block, tail: Tail, z: View, skip: View | None, y: View, passed
         block.each("finish", [z, skip, z], False)
     window, is_max = tail.pool.over(z.shape), isinstance(tail.pool, MaxPool)
     z = padded(block, z, (*window.reach, 0), window.before, lowest=is_max)
-    operands = z.windows(window.size, window.stride, window.out)("rrrttc"), y(), passed()
-    size = math.prod(window.size)
+    bits = passed or replace(y, dtype=np.dtype("uint8"))  # a stand-in, which is not written
+    operands = z.windows(window.size, window.stride, window.out)("rrrttc"), y(), bits()
+    constants: dict[str, Any] = {"size": math.prod(window.size), "records": passed is not None}
     if is_max:
-        block.run("max_pool", *operands, tail.relu, size=size, all_ties=tail.all_ties)
+        block.run("max_pool", *operands, tail.relu, **constants, all_ties=tail.all_ties)
     else:
-        block.run("avg_pool", *operands, tail.relu, size=size)
+        block.run("avg_pool", *operands, tail.relu, **constants)
 
 
 def unfinish(block: Block, tail: Tail, passed: Any, dy: View, dz: View, is_zeroed: bool) -> None:
