@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import time
 import timeit
 from functools import partial
@@ -24,6 +25,8 @@ def race(folder: str, epochs: str, cache: str) -> Found:
     if cache == "cached":
         jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    else:
+        os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=folder)  # so the kernels compile too
     x, y, x_test, y_test = mnist(folder, standardised=True)
     adam = optax.adam(optax.cosine_onecycle_schedule(235 * int(epochs), 0.01), b1=0.7, b2=0.9)
     run = jnn.fit(model := jnn.models.fast(), (x, y), jnn.cross_entropy, adam, int(epochs), 256)
