@@ -11,7 +11,7 @@ from jnn.backends.cpu.plan import Plan
 from jnn.backends.cpu.steps import padded, product
 from jnn.backends.plain import MatmulSettings
 
-FEWEST_PRODUCTS = 10_000
+FEWEST_PRODUCTS = 2_000
 """XLA does fewer as fast, and can fuse them with their neighbours."""
 MOST_WEIGHTS = 1 << 21
 """For a weight that is far larger than the cache, XLA's product is blocked better."""

@@ -61,6 +61,9 @@ class Library:
 
         self.table = np.zeros(SLOTS, SLOT)
         binding.add_symbol("jnn_routines", self.table.ctypes.data)
+        libc = ctypes.CDLL(None)  # without sched_getcpu, any function that returns 0 will do
+        this_core = getattr(libc, "sched_getcpu", libc.sched_yield)
+        binding.add_symbol("jnn_this_core", ctypes.cast(this_core, ctypes.c_void_p).value)
         self.worker = self._load("worker", [None])
         binding.add_symbol("jnn_worker", self.worker)
         handler = C_FUNCTION(self._load("handler", [None]))

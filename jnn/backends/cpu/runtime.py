@@ -59,21 +59,25 @@ def handler(address: int) -> int:
 def worker(job_address: int) -> int:
     """Take blocks until none is left. Which thread takes a block does not change its result."""
     job, words = job_at(job_address, 0), stack_words()
-    thread = fetch_add(job_address + ARRIVED, 1)
+    in_time = fetch_add(job_address + ARRIVED, 1) < CLOSED
     plan = word_at(job.buffers, 0).value
     taken, earlier_blocks = job.taken, 0
-    for number in range(plan_at(plan, 0).stages if thread < CLOSED else 0):
+    for number in range(plan_at(plan, 0).stages if in_time else 0):
         stage = stage_at(plan + PLAN_BYTES, number)
         while read(job_address + FINISHED) < earlier_blocks:
             give_way()
         lowest, done = stage.blocks, 0  # of the blocks that this scratch has served
-        for turn in range(stage.parts if thread < stage.parts else 0):
-            part = (thread + turn) % stage.parts
+        # A core takes the same part in every kernel if it can, since its cache holds those images.
+        own, tries = max(this_core(), 0) % stage.parts, 0
+        while tries < stage.parts and fetch_add(taken + LINE * own + 8, 1):
+            own, tries = (own + 1) % stage.parts, tries + 1
+        for turn in range(stage.parts if tries < stage.parts else 0):
+            part = (own + turn) % stage.parts
             first, last = (
                 part * stage.blocks // stage.parts,
                 (part + 1) * stage.blocks // stage.parts,
             )
-            scratch, share = (part, last - first) if stage.fixed else (thread, 1)
+            scratch, share = (part, last - first) if stage.fixed else (own, 1)
             lowest = stage.blocks if stage.fixed else lowest
             while read(taken + LINE * part) < last - first:
                 start = first + fetch_add(taken + LINE * part, share)
@@ -82,7 +86,7 @@ def worker(job_address: int) -> int:
                     lowest, done = min(lowest, block), done + 1
         fetch_add(job_address + FINISHED, done)
         taken, earlier_blocks = taken + LINE * stage.parts, earlier_blocks + stage.blocks
-    fetch_add(job_address + LEFT, thread < CLOSED)
+    fetch_add(job_address + LEFT, in_time)
     if fetch_add(job_address + OWNERS, -1) == 1:
         release(job_address)
     return 0
@@ -123,6 +127,7 @@ def run_block(
 routine_table, worker_address = address_of("jnn_routines"), address_of("jnn_worker")
 allocate_zeros = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
 release = types.ExternalFunction("free", types.none(types.int64))
+this_core = types.ExternalFunction("jnn_this_core", types.int32())
 give_way = types.ExternalFunction("sched_yield", types.int32())
 
 frame_at, buffer_at, api_at = (reader(s.XLA[name]) for name in ("CallFrame", "Buffer", "Api"))

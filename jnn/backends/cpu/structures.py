@@ -70,7 +70,8 @@ LINE = 64
 """Bytes in a cache line."""
 
 JOB = structure("buffers taken arrived left finished owners")
-"""What the threads of one call share. ``taken`` counts blocks, in a line for each part."""
+"""What the threads of one call share. At ``taken`` each part has a line, which counts the blocks
+that were taken from it and then the threads that have claimed it."""
 
 SLOT = structure("routine address")
 SLOTS = 4096
