@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jnn.backends import cpu
 from jnn.layers.base import varying
 
 
@@ -28,6 +27,8 @@ def with_kernel(plain: Callable[..., Any], shared: tuple[int, ...] | None = None
 
 @functools.lru_cache(maxsize=1024)
 def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings: Any) -> Any:
+    from jnn.backends import cpu  # not before it is needed, which keeps `import jnn` quick
+
     reference = jax.jit(lambda *arrays: plain(*arrays, settings), inline=True)  # traced once
 
     def either(*arrays: Any) -> Any:
@@ -39,6 +40,8 @@ def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings:
     @jax.custom_batching.custom_vmap
     def mappable(*arrays: Any) -> Any:
         wanted = jax.eval_shape(reference, *arrays)
+        if not _suit_a_kernel(arrays):
+            raise cpu.Declined
         kernel = functools.partial(_kernel, cpu.KERNELS[plain.__name__], settings, wanted)
         return lax.platform_dependent(*arrays, cpu=kernel, default=reference)
 
@@ -64,15 +67,20 @@ def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings:
     return jax.jit(either, inline=True)
 
 
+def _suit_a_kernel(arrays: tuple[Any, ...]) -> bool:
+    """Whether they are floats or bits, of known sizes, and each whole on its device."""
+    given = [jax.typeof(a) for a in arrays if a is not None]
+    return (
+        all(a.dtype.kind == "u" or jnp.issubdtype(a.dtype, jnp.floating) for a in given)
+        and all(isinstance(size, int) and size > 0 for a in given for size in a.shape)
+        and all(axis is None for a in given for axis in a.sharding.spec)
+    )
+
+
 def _kernel(kernel: Callable[..., Any], settings: Any, wanted: Any, *arrays: Any) -> Any:
     """Run a kernel in float32 or float64, and give its results the plain function's types."""
-    given = [jax.typeof(a) for a in arrays if a is not None]
-    kinds = [a.dtype for a in given if a.dtype.kind != "u"]
-    is_split = any(axis is not None for a in given for axis in a.sharding.spec)
-    is_sized = all(isinstance(size, int) and size > 0 for a in given for size in a.shape)
-    if is_split or not is_sized or not all(jnp.issubdtype(kind, jnp.floating) for kind in kinds):
-        raise cpu.Declined
-    dtype = jnp.float64 if jnp.float64 in kinds else jnp.float32
+    is_wide = any(a is not None and a.dtype == jnp.float64 for a in arrays)
+    dtype = jnp.float64 if is_wide else jnp.float32
     results = kernel(
         *(a if a is None or a.dtype.kind == "u" else a.astype(dtype) for a in arrays), settings
     )
