@@ -61,7 +61,7 @@ def test_without_numba(tmp_path):
 
 
 def test_when_xla_refuses_the_handler(tmp_path):
-    change = "jnn.backends.cpu.structures.XLA_VERSION = 99, 0"
+    change = "from jnn.backends.cpu import structures; structures.XLA_VERSION = 99, 0"
     assert outcome(train(tmp_path, change)) == (True, 1)
 
 
