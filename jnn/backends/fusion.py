@@ -21,53 +21,43 @@ from jnn.layers.window import pair
 
 
 @accelerated.register
-def _accelerated(model: Layer, exact_ties: bool = False) -> Layer:
+def _accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = False) -> Layer:
     device = jax.default_device.value or jax.default_backend()
     if getattr(device, "platform", device) != "cpu":
         return model
     layers = [layer.layer if isinstance(layer, Wrapper) else layer for _, layer in model.walk()]
     exact_ties |= any(isinstance(layer, MaxPool) and layer.ties == "all" for layer in layers)
-    return _fused(model, exact_ties, any(type(layer) is Conv for layer in layers))
+    has_conv = any(type(layer) is Conv for layer in layers)
+    return _fused(model, Tail(forward_only=forward_only), exact_ties, has_conv)
 
 
-def for_prediction(model: Layer) -> Layer:
-    """The accelerated model, without the work that only a backward pass needs."""
-
-    def lighter(path: str, layer: Layer) -> Layer:
-        if not isinstance(layer, Fused):
-            return layer
-        return replace(layer, tail=layer.tail._replace(forward_only=True))
-
-    fused = accelerated(model)
-    return model if fused is model else fused.map(lighter)
-
-
-def _fused(layer: Layer, exact_ties: bool, has_conv: bool) -> Layer:
+def _fused(layer: Layer, empty: Tail, exact_ties: bool, has_conv: bool) -> Layer:
+    """``empty`` is the tail that each fused layer starts with."""
     if type(layer) is Conv:
-        return FusedConv(layer, exact_ties=exact_ties)
+        return FusedConv(layer, empty, exact_ties=exact_ties)
     if type(layer) is Dense:
-        return FusedDense(layer, after_conv=has_conv)
+        return FusedDense(layer, empty, after_conv=has_conv)
     if type(layer) is GlobalAvgPool:
         return FusedMean()
     if type(layer) is BatchNorm:
-        return FusedNorm(layer)
+        return FusedNorm(layer, empty)
     if type(layer) is MaxPool or (type(layer) is AvgPool and layer.padding in ("valid", (0, 0))):
         fits = math.prod(pair(layer.window, "window")) <= MOST_POSITIONS
-        return Fused(tail=Tail(pool=layer)) if fits else layer
+        return Fused(tail=empty._replace(pool=layer)) if fits else layer
     if isinstance(layer, Wrapper):
-        return replace(layer, layer=_fused(layer.layer, exact_ties, has_conv))
+        return replace(layer, layer=_fused(layer.layer, empty, exact_ties, has_conv))
     if type(layer) is not Sequential and type(layer) is not Residual:
         return layer
 
     named: list[tuple[str, Layer]] = []
     for name, each in layer.items():
-        each = _fused(each, exact_ties, has_conv)
+        each = _fused(each, empty, exact_ties, has_conv)
         if named and (joined := _joined(named[-1][1], each)):
             named[-1] = named[-1][0], joined
         else:
             named.append((name, each))
     name, last = named[-1] if named else ("", layer)
-    if type(layer) is Residual and isinstance(last, FusedConv | FusedNorm) and last.tail == Tail():
+    if type(layer) is Residual and isinstance(last, FusedConv | FusedNorm) and last.tail == empty:
         return FusedResidual(name=layer.name).with_layers(
             [*named[:-1], (name, replace(last, adds=True))]
         )

@@ -134,10 +134,11 @@ def forward(layer: Layer, params: Params, x: Array, training: Training | None) -
 
 
 @singledispatch
-def accelerated(model: Any, exact_ties: bool = False) -> Layer:
+def accelerated(model: Any, exact_ties: bool = False, forward_only: bool = False) -> Layer:
     """Return a model that computes the same from the same parameters, on the device's kernels.
 
     With ``exact_ties`` a convolution gives equal bits for equal windows, which may be slower.
+    With ``forward_only`` the work that only a backward pass needs is left out.
     `jnn.backends.fusion`, which imports the layers, registers the function that does so.
     """
     return model

@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 
 from jnn import losses
-from jnn.backends.fusion import for_prediction
 from jnn.gradients.objective import up_to_loss
-from jnn.layers.base import Layer, Shape
+from jnn.layers.base import Layer, Shape, accelerated
 from jnn.layers.containers import output_shape
 from jnn.layers.workload import workload
 from jnn.losses import Loss, cross_entropy
@@ -168,7 +167,7 @@ def _filled(x: np.ndarray, size: int) -> Any:
 
 
 def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any) -> Any:
-    outputs = for_prediction(model).forward(params, x)[0]
+    outputs = accelerated(model, forward_only=True).forward(params, x)[0]
     if loss is None:
         return outputs, None
     outputs = outputs.astype(jnp.float32) if outputs.dtype.itemsize < 4 else outputs

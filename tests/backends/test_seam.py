@@ -109,6 +109,16 @@ def test_prediction():
     assert_close(jnn.predict(MODEL, PARAMS, X), MODEL.forward(PARAMS, X)[0])
 
 
+def test_prediction_does_not_rebuild_a_users_container():
+    class Block(jnn.Sequential):
+        def __init__(self, features):
+            super().__init__(jnn.Dense(features), jnn.ReLU())
+
+    model = jnn.Sequential(jnn.Conv(4, 3), jnn.Flatten(), Block(3))
+    params = random_params(model, SHAPE)
+    assert_close(jnn.predict(model, params, X), model.forward(params, X)[0])
+
+
 def test_a_tail_joins_the_layer_before_it():
     names = [path for path, _ in accelerated(MODEL).walk()]
     assert [name for name in names if "relu" in name or "pool" in name] == []
