@@ -10,7 +10,7 @@ from jax import Array, lax
 from jnn.backends import plain
 from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
 from jnn.backends.seam import with_kernel
-from jnn.layers.base import Layer, Shape, Training, as_float, sum_leading
+from jnn.layers.base import Layer, Shape, Training, as_float, spread, sum_leading
 from jnn.layers.containers import Sequential, check_addable
 from jnn.layers.conv import conv_window
 from jnn.layers.dense import check_features
@@ -147,7 +147,7 @@ class FusedNorm(Fused):
             means, variances = moments(wide, None)
             share = shares(means, training)
             mean = over_devices(sum_leading(share * means), training)
-            distances = means - lax.expand_dims(mean, range(means.ndim - 1))
+            distances = means - spread(mean, means)
             var = over_devices(sum_leading(share * (variances + distances**2)), training)
         r = lax.rsqrt(var + self.layer.epsilon)
         gain, bias = params["scale"].astype(r.dtype) * r, params["bias"].astype(r.dtype)

@@ -33,11 +33,11 @@ def conv_backward(
 
     In both, a stride s spreads the entries of dy s apart.
     """
-    size, stride, pads, out = conv_window(params, x, stride, padding)
+    window = conv_window(params, x, stride, padding)
+    size, stride = window.size, window.stride
     images, dy = _images(x), _images(dy)
     weight_pads, input_pads = [], []
-    for n, k, s, (before, _), m in zip(images.shape[1:3], size, stride, pads, out, strict=True):
-        reach = (m - 1) * s + k  # how much of the padded input the forward read
+    for n, k, before, reach in zip(x.shape[-3:-1], size, window.before, window.reach, strict=True):
         weight_pads.append((before, reach - n - before))
         input_pads.append((k - 1 - before, n + before - reach + k - 1))
 
