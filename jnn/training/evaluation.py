@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jnn import losses
+from jnn.backends.folding import folded
 from jnn.gradients.objective import up_to_loss
 from jnn.layers.base import Layer, Shape, accelerated
 from jnn.layers.containers import output_shape
@@ -20,8 +21,10 @@ from jnn.training import data as inputs
 from jnn.training.batches import prefetched
 from jnn.trees import Params
 
-CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 32 << 20, 4 << 30
+CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 64 << 20, 4 << 30
 """The most that all the layers' outputs may take, for the rows that go to the device at once."""
+FOLDING_ROWS = 4
+"""For fewer rows, scaling the weights takes longer than the batch norm that it saves."""
 
 
 def predict(model: Layer, params: Params, x: Any) -> np.ndarray:
@@ -167,6 +170,8 @@ def _filled(x: np.ndarray, size: int) -> Any:
 
 
 def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any) -> Any:
+    if len(x) >= FOLDING_ROWS:
+        model, params = folded(model, params)
     outputs = accelerated(model, forward_only=True).forward(params, x)[0]
     if loss is None:
         return outputs, None

@@ -192,3 +192,17 @@ def test_every_run_has_the_same_bits(seven_cores):
     assert_close(first, autodiff(MODEL, *arguments))
     for _ in range(100):
         assert_same(function(*arguments), first)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_prediction_with_folded_batch_norms_gives_the_plain_outputs(bias):
+    conv = jnn.Conv(4, 3, padding="same", bias=bias)
+    block = jnn.Residual(conv, jnn.BatchNorm(), jnn.BatchNorm(epsilon=0.5))
+    model = jnn.Sequential(conv, jnn.BatchNorm(epsilon=0.1), jnn.ReLU(), block, jnn.MaxPool(2))
+    rng = np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda a: rng.uniform(0.2, 1, a.shape).astype("f4"),
+        model.init(jax.random.key(0), (6, 6, 4)),
+    )
+    x = rng.normal(size=(8, 6, 6, 4)).astype("f4")
+    np.testing.assert_allclose(jnn.predict(model, params, x), model.forward(params, x)[0], 1e-4)
