@@ -10,46 +10,67 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jnn.layers.base import as_float
+from jnn.core.arrays import Value, as_float, as_value, count_rows, gradient_like, scale_rows
+from jnn.core.autodiff import pull_back
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Loss:
-    """A loss, from two functions of a batch's ``(outputs, targets)``.
+    """A loss, from functions of a batch's ``(outputs, targets)``.
 
-    ``value`` gives each example's loss, (N,). ``gradient`` gives the gradient of each example's
-    loss for its own outputs. Calling the loss gives the mean, and `jax.grad` of that runs
-    ``gradient``. Outputs with a single axis are one example.
+    ``value`` gives each example's loss, (N,). ``gradient`` gives the gradient of their sum for the
+    outputs, and is by default autodiff's. Calling the loss gives the mean, and `jax.grad` of that
+    runs ``gradient``. Outputs with a single axis are one example.
     """
 
-    value: Callable[[Array, Array], Array]
-    gradient: Callable[[Array, Array], Array]
-    check: Callable[[np.ndarray, tuple[int, ...]], None] | None = None
+    value: Callable[[Value, Value], Array]
+    hand_coded: Callable[[Value, Value], Value] | None
+    check: Callable[[Any, Any], None] | None
     """Given targets on the host and the shape of the outputs, raises if they are unfit."""
 
+    def __init__(self, value: Any, gradient: Any = None, check: Any = None) -> None:
+        if not callable(value) or not (gradient is None or callable(gradient)):
+            raise TypeError(
+                "Loss takes functions of (outputs, targets): its value and its gradient"
+            )
+        vars(self).update(value=value, hand_coded=gradient, check=check)
+
+    def gradient(self, outputs: Value, targets: Value, weights: Array | None = None) -> Value:
+        """The gradient of Σ weights · value for the outputs."""
+        if self.hand_coded:
+            doutputs = self.hand_coded(outputs, targets)
+            return doutputs if weights is None else scale_rows(doutputs, weights)
+        weights = jnp.ones(count_rows(outputs)) if weights is None else weights
+        return pull_back(lambda outputs: self.value(outputs, targets), (outputs,), weights)[0]
+
     def __call__(self, outputs: Any, targets: Any) -> Array:
-        outputs = as_float(outputs)
-        if self.check and not isinstance(targets, jax.core.Tracer):
-            lift = (1,) * (outputs.ndim == 1)
-            self.check(np.reshape(targets, lift + np.shape(targets)), lift + outputs.shape)
-        return _mean(self, outputs, jnp.asarray(targets))
+        outputs, targets = jax.tree.map(as_float, as_value(outputs)), as_targets(targets)
+        if getattr(outputs, "ndim", None) == 1:
+            outputs, targets = jax.tree.map(lambda a: a[None], (outputs, targets))
+        self.check_targets(targets, outputs)
+        return _mean(self, outputs, as_value(targets))
 
-    def forward(self, outputs: Array, targets: Array) -> tuple[Array, Any]:
-        """Return the mean loss in plain JAX, and what `backward` needs."""
-        return self.value(*_batched(outputs, targets)).mean(), (outputs, targets)
-
-    def backward(self, saved: Any, dloss: Array | float = 1.0) -> Array:
-        """Return the gradient of the mean loss for the outputs."""
-        outputs, targets = _batched(*saved)
-        return (self.gradient(outputs, targets) * (dloss / len(outputs))).reshape(saved[0].shape)
+    def check_targets(self, targets: Value, outputs: Value) -> None:
+        """Run ``check``, unless the targets are being traced and so have no values yet."""
+        if self.check and not any(isinstance(t, jax.core.Tracer) for t in jax.tree.leaves(targets)):
+            self.check(jax.tree.map(np.asarray, targets), jax.tree.map(lambda a: a.shape, outputs))
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _mean(loss: Loss, outputs: Array, targets: Array) -> Array:
-    return loss.forward(outputs, targets)[0]
+def as_targets(targets: Any) -> Value:
+    """Arrays, which stay on the host if they are there, so that they can be checked under jit."""
+    return as_value(targets, lambda a: a if isinstance(a, Array) else np.asarray(a))
 
 
-_mean.defvjp(Loss.forward, lambda loss, saved, dloss: (loss.backward(saved, dloss), None))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _mean(loss: Loss, outputs: Value, targets: Value) -> Array:
+    return loss.value(outputs, targets).mean()
+
+
+@_mean.defjvp
+def _mean_slope(loss: Loss, point: Any, direction: Any) -> tuple[Array, Array]:
+    values, doutputs = loss.value(*point), gradient_like(loss.gradient(*point), point[0])
+    slopes = jax.tree.map(lambda d, step: (d * step).sum(), doutputs, direction[0])
+    return values.mean(), jnp.asarray(sum(jax.tree.leaves(slopes)) / len(values), values.dtype)
 
 
 def cross_entropy_value(logits: Array, targets: Array) -> Array:
@@ -105,6 +126,11 @@ def are_labels(targets: tuple[int, ...], outputs: tuple[int, ...]) -> bool:
 
 
 def _check_labels(targets: np.ndarray, outputs: tuple[int, ...]) -> None:
+    if not isinstance(targets, np.ndarray) or {*map(type, outputs)} != {int}:
+        raise ValueError(
+            "this loss compares one array of outputs with one of targets. For any other "
+            "arrangement, give your own jnn.Loss(value)"
+        )
     if are_labels(targets.shape, outputs):
         wrong = (targets < 0) | (targets >= outputs[-1]) | (targets != np.floor(targets))
         advice = f"the model has {outputs[-1]} outputs, so labels are whole numbers from 0 to "
@@ -118,10 +144,10 @@ def _check_probabilities(targets: np.ndarray, outputs: tuple[int, ...]) -> None:
 
 
 def _check_distributions(targets: np.ndarray, outputs: tuple[int, ...]) -> None:
-    if outputs[-1] == 1:
+    if isinstance(outputs, tuple) and outputs[-1] == 1:
         raise ValueError(
             "cross_entropy needs an output for each class, and the model has one. "
-            "Use binary_cross_entropy or squared_error, or more outputs"
+            "Use binary_cross_entropy, with Sigmoid in place of any Softmax; or squared_error"
         )
     _check_probabilities(targets, outputs)
     if not are_labels(targets.shape, outputs):
@@ -164,8 +190,3 @@ def _per_example(values: Array) -> Array:
 
 def _positions(logits: Array) -> int:
     return int(np.prod(logits.shape[1:-1]))
-
-
-def _batched(outputs: Array, targets: Array) -> tuple[Array, Array]:
-    outputs, targets = as_float(outputs), jnp.asarray(targets)
-    return (outputs[None], targets[None]) if outputs.ndim == 1 else (outputs, targets)

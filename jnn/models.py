@@ -1,8 +1,9 @@
 """Ready-made networks. Each ends in logits, and takes the number of outputs."""
 
+from jnn.core.arrays import Shape
+from jnn.core.containers import Sequential
+from jnn.core.layer import Layer
 from jnn.layers.activation import ReLU, Tanh
-from jnn.layers.base import Layer, Shape
-from jnn.layers.containers import Sequential
 from jnn.layers.conv import Conv
 from jnn.layers.dense import Dense
 from jnn.layers.dropout import Dropout

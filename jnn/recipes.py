@@ -9,12 +9,13 @@ import optax
 from jax import Array
 
 from jnn import losses, models
+from jnn.backprop.objective import up_to_loss
+from jnn.core.containers import Sequential
+from jnn.core.layer import Layer
+from jnn.core.shapes import sites
 from jnn.datasets.preprocessing import Preprocessing
-from jnn.gradients.objective import up_to_loss
-from jnn.layers.base import Layer
-from jnn.layers.containers import Sequential, sites
 from jnn.layers.flatten import Flatten
-from jnn.training.data import example_shape
+from jnn.training.inputs import example_shape
 
 OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {
     "adam": (lambda rate, _: optax.adam(rate, b1=0.8, b2=0.95), 1),

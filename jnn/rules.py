@@ -11,13 +11,17 @@ import numpy as np
 from jax import Array
 from jax.nn.initializers import glorot_uniform
 
-from jnn import trees
-from jnn.gradients.functions import value_and_grad
-from jnn.gradients.hooks import Rule
-from jnn.layers.base import Layer, Shape, Wrapper
-from jnn.layers.containers import Site
+from jnn import host
+from jnn.backprop.functions import value_and_grad
+from jnn.backprop.rule import Rule
+from jnn.core import trees
+from jnn.core.arrays import Shape
+from jnn.core.functions import remember
+from jnn.core.layer import Layer, Training, forward
+from jnn.core.shapes import Site
+from jnn.core.trees import Params
+from jnn.core.wrapper import Wrapper
 from jnn.losses import Loss
-from jnn.trees import Params
 
 __all__ = [
     "DirectFeedbackAlignment",
@@ -67,8 +71,23 @@ class WithBackward(Wrapper):
 
     rule: Callable[[Params, Array, Array], tuple[Params, Array]]
 
+    linear = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        remember(self.rule, "WithBackward")
+
+    def forward(
+        self, params: Params, x: Array, training: Training | None = None
+    ) -> tuple[Array, Any]:
+        y, saved = forward(self.layer, params, x, training)
+        return y, (x, saved)
+
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         return self.rule(params, saved[0], dy)
+
+    def running(self, params: Params, saved: Any) -> Params:
+        return self.layer.running(params, saved[1])
 
 
 def straight_through(layer: Layer) -> Layer:
@@ -97,12 +116,12 @@ def angles(
     ruled = value_and_grad(model, loss, rule=rule)(params, x, y, feedback=feedback)[1]
     found = {}
     for path, _ in model.walk():
-        if trees.at(params, path):
+        if trees.at(true, path):
             a, b = (_direction(trees.at(grads, path)) for grads in (true, ruled))
-            found[path] = math.degrees(2 * math.atan2(trees.norm(a - b), trees.norm(a + b)))
+            found[path] = math.degrees(2 * math.atan2(host.norm(a - b), host.norm(a + b)))
     return found
 
 
 def _direction(tree: Params) -> np.ndarray:
     flat = np.concatenate([np.asarray(leaf, np.float64).ravel() for leaf in jax.tree.leaves(tree)])
-    return flat / (trees.norm(flat) or math.nan)
+    return flat / (host.norm(flat) or math.nan)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jnn
-from jnn import trees
+from jnn.core import trees
 
 ROOT = Path(__file__).parent.parent
 KEY = jax.random.PRNGKey(0)
@@ -102,6 +102,32 @@ class Gain(jnn.Layer):
         dgain = (dy * jnp.sin(self.power * x)).reshape(-1, x.shape[-1]).sum(0)
         return {"gain": dgain}, dy * params["gain"] * self.power * jnp.cos(self.power * x)
 
+
+class Noise(jnn.Layer):
+    """y = x + scale · noise, in training."""
+
+    def init(self, key, shape):
+        return {"scale": jnp.ones(shape[-1])}
+
+    def forward(self, params, x, training=None):
+        noise = jax.random.normal(training.key, x.shape, x.dtype) if training else 0 * x
+        return x + params["scale"] * noise, noise
+
+    def backward(self, params, noise, dy):
+        return {"scale": (noise * dy).sum(0)}, dy
+
+
+class Centred(jnn.Layer):
+    """Mixes the rows, and does not say so."""
+
+    def forward(self, params, x):
+        return x - x.mean(0), None
+
+    def backward(self, params, saved, dy):
+        return {}, dy - dy.mean(0)
+
+
+contrastive = jnn.Loss(lambda y, _: jax.nn.logsumexp(y @ y.T, 1) - (y * y).sum(1) / 2)
 
 SHAPE = (8, 8, 2)
 CNN = jnn.Sequential(jnn.Conv(4, 3), jnn.ReLU(), jnn.MaxPool(2), jnn.Flatten(), jnn.Dense(3))

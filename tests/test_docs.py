@@ -3,26 +3,39 @@
 import importlib.util
 import operator
 import re
+import runpy
 
 import pytest
 import typer
 
 import jnn
 from jnn.cli import app
-from tests.helpers import ROOT, finished, python
+from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TEXT = {page: page.read_text(encoding="utf-8") for page in PAGES}
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in TEXT[p]], ids=lambda p: p.name)
-def test_the_code_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", TEXT[page], re.S)
-    if not importlib.util.find_spec("equinox"):
-        blocks = [block for block in blocks if "import equinox" not in block]
-    (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
-    finished(python("-W", "error::DeprecationWarning", "page.py", cwd=tmp_path))
+def blocks_of(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+    has_equinox = importlib.util.find_spec("equinox")
+    return [block for block in blocks if has_equinox or "import equinox" not in block]
+
+
+PROGRAMS = {}  # a page of the release that is the start of one of today's runs as a part of that
+for page in *PAGES, *sorted(ROOT.glob("tests/released/*.md")):
+    if (code := "\n".join(blocks_of(page))) and not any(
+        p.startswith(code) for p in PROGRAMS.values()
+    ):
+        PROGRAMS[f"{page.parent.name}/{page.name}"] = code
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_code_of_this_manual_and_of_the_released_one_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "page.py").write_text(PROGRAMS[name], encoding="utf-8")
+    runpy.run_path("page.py", run_name="page")
 
 
 @every_page

@@ -1,9 +1,12 @@
 import ast
 
+import pytest
+
+import jnn
 from tests.helpers import ROOT, finished, python
 
-ORDER = """text trees memory files layers backends losses gradients rules storage training datasets
-    models recipes stored plots cli"""
+ORDER = """version text host memory files core layers backends losses backprop rules storage.tensors
+    training datasets models recipes storage plots cli"""
 
 
 def test_importing_starts_and_changes_nothing():
@@ -18,23 +21,63 @@ def test_importing_starts_and_changes_nothing():
     assert finished(python("-c", code)).strip() == "set()"
 
 
+def rank(module):
+    parts = module.split(".")[1:]
+    return ORDER.split().index(".".join(parts) if parts == ["storage", "tensors"] else parts[0])
+
+
+def imported(tree):
+    """Each name that a file imports, in full."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{name.name}" for name in node.names)
+
+
+SOURCES = {
+    ".".join(file.relative_to(ROOT).with_suffix("").parts): ast.parse(file.read_text("utf-8"))
+    for file in ROOT.glob("jnn/**/[a-z]*.py")
+}
+
+
 def test_imports_run_one_way():
-    rank = ORDER.split().index
-    for path in ROOT.glob("jnn/[a-z]*/**/*.py"), ROOT.glob("jnn/[a-z]*.py"):
-        for file in path:
-            own = file.relative_to(ROOT).parts[1].removesuffix(".py")
-            for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "jnn":
-                    used = node.module.split(".")[1:2] or [name.name for name in node.names]
-                    assert max(map(rank, used)) <= rank(own), f"{file} imports {used}"
-
-
-def test_only_the_checker_uses_autodiff():
-    transforms = {"grad", "value_and_grad", "vjp", "jvp", "linear_transpose", "jacrev", "linearize"}
-    users = {
-        file.name
-        for file in ROOT.glob("jnn/**/*.py")
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Attribute) and node.attr in transforms
+    upward = {
+        (module, name)
+        for module, tree in SOURCES.items()
+        for name in imported(tree)
+        if name.startswith("jnn.")
+        and rank(name.rpartition(".")[0] if name.rpartition(".")[0] in SOURCES else name)
+        > rank(module)
     }
-    assert users == {"check.py", "seam.py"}  # the seam's is for derivatives of a backward
+    assert upward == {("jnn.core.layer", "jnn.backprop.apply.apply")}  # when it is called
+
+
+def uses_autodiff(tree):
+    transforms = (
+        "grad value_and_grad vjp jvp linear_transpose linearize hessian jacobian jacfwd jacrev"
+    )
+    used = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    used |= {name.split(".")[-1] for name in imported(tree) if name.startswith("jax")}
+    return bool(used & set(transforms.split()))
+
+
+@pytest.mark.parametrize("code", ["from jax import grad", "jax.jacfwd(f)", "j.hessian(f)"])
+def test_the_search_for_autodiff_finds_it(code):
+    assert uses_autodiff(ast.parse(code))
+
+
+def test_no_backward_of_jnns_own_uses_autodiff():
+    assert {module for module, tree in SOURCES.items() if uses_autodiff(tree)} == {
+        "jnn.backprop.check",  # the oracle
+        "jnn.core.autodiff",  # for a user's layer or loss with no gradient
+        "jnn.backprop.apply",  # for jax.jvp, which has no backward
+        "jnn.backends.seam",  # for derivatives of a backward
+    }
+    kinds, ours = [jnn.Layer], []
+    while kinds:
+        kinds += (kind := kinds.pop()).__subclasses__()
+        ours += [kind] * (
+            kind.__module__.startswith("jnn.") and kind.forward is not jnn.Layer.forward
+        )
+    lacking = {kind.__name__ for kind in ours if kind.backward is jnn.Layer.backward}
+    assert lacking == {"Lambda", "_Unbound"}
+    assert all(x.hand_coded for x in vars(jnn.losses).values() if isinstance(x, jnn.Loss))

@@ -43,14 +43,21 @@ def test_by_arithmetic(rule, sent):
         dy = sent(params[name]["weight"], feedback.get(name), dy, error) * (1 - x * x)
 
 
-@pytest.mark.parametrize("rule", [rules.FeedbackAlignment(), rules.DirectFeedbackAlignment()])
-def test_a_rule_is_the_same_fused_and_unfused(rule):
-    params, x, y = random_params(CNN, SHAPE), normal(5, *SHAPE), labels(5)
-    feedback = rule.feedback(KEY, CNN, SHAPE)
-    _, fused = jnn.value_and_grad(CNN, LOSS, rule=rule)(params, x, y, feedback=feedback)
-    assert_close(
-        fused["conv1"], jnn.trace(CNN, params, x, y, rule=rule, feedback=feedback)["conv1"].dparams
-    )
+@pytest.mark.parametrize("direct", [False, True])
+def test_through_convolutions_by_autodiff_of_the_pieces(direct):
+    rule = rules.DirectFeedbackAlignment() if direct else rules.FeedbackAlignment()
+    model = jnn.Sequential(jnn.Conv(2, 2), jnn.Conv(3, 2), jnn.GlobalAvgPool())
+    params, x, y = random_params(model, SHAPE), normal(5, *SHAPE), labels(5)
+    feedback = rule.feedback(KEY, model, SHAPE)
+    hidden, to_weights = jax.vjp(lambda own: model[0].forward(own, x)[0], params["conv1"])
+    error = (jax.nn.softmax(model.forward(params, x)[0]) - np.eye(3, dtype="f4")[y]) / 5
+    if direct:
+        sent = (error @ feedback["conv2"]["projection"]).reshape(hidden.shape)
+    else:
+        (sent,) = jax.vjp(lambda hidden: model[1:].forward(feedback, hidden)[0], hidden)[1](error)
+    _, fused = jnn.value_and_grad(model, LOSS, rule=rule)(params, x, y, feedback=feedback)
+    plain = jnn.trace(model, params, x, y, rule=rule, feedback=feedback)["conv1"].dparams
+    assert_close((fused["conv1"], plain), to_weights(sent) * 2, 1e-5)
 
 
 @pytest.mark.parametrize("rule", [rules.FeedbackAlignment(), rules.DirectFeedbackAlignment()])

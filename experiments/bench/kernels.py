@@ -16,12 +16,12 @@ from llvmlite import binding
 from experiments.bench.cases import BATCHED_CNNS, CASES
 from experiments.bench.report import markdown
 from experiments.bench.with_jnn import build
-from jnn import trees
 from jnn.backends.cpu import conv
 from jnn.backends.cpu.machine import processor, this_machine
 from jnn.backends.fused import SKIP, FusedConv
-from jnn.layers.base import accelerated
-from jnn.layers.containers import sites
+from jnn.backends.fusion import accelerated
+from jnn.core import trees
+from jnn.core.shapes import sites
 
 RESULTS = "forward", "dW", "dx"
 

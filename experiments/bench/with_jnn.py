@@ -31,7 +31,7 @@ def build(case: Case) -> tuple[jnn.Sequential, dict]:
     )
     for path, each in model.walk():
         if each.linear:
-            jnn.trees.at(params, path)["weight"] = next(weights)[0]
+            jnn.core.trees.at(params, path)["weight"] = next(weights)[0]
     return model, jax.device_put(params)
 
 

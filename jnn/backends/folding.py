@@ -1,19 +1,22 @@
 """Out of training a batch norm only scales and shifts, which the convolution before it can do."""
 
 from dataclasses import replace
+from typing import Any
 
 from jax import lax
 
-from jnn.layers.base import Layer, spread
-from jnn.layers.containers import Residual, Sequential
+from jnn.core.arrays import spread
+from jnn.core.containers import Residual, Sequential
+from jnn.core.layer import Layer, changed
+from jnn.core.subclasses import computes_as
+from jnn.core.trees import RUNNING, Params
 from jnn.layers.conv import Conv
 from jnn.layers.norm import BatchNorm
-from jnn.trees import RUNNING, Params
 
 
-def folded(model: Layer, params: Params) -> tuple[Layer, Params]:
+def folded(model: Any, params: Params) -> tuple[Layer, Params]:
     """Return a model and parameters that predict the same, with no batch norm after a Conv."""
-    if type(model) is not Sequential and type(model) is not Residual:
+    if not computes_as(model, Sequential, Residual) or model.tied:
         return model, params
     named: list[tuple[str, Layer]] = []
     params = dict(params)
@@ -25,7 +28,8 @@ def folded(model: Layer, params: Params) -> tuple[Layer, Params]:
         else:
             layer, params[name] = folded(layer, params.get(name, {}))
             named.append((name, layer))
-    return model.with_layers(named), params
+    names, layers = tuple(name for name, _ in named), tuple(layer for _, layer in named)
+    return changed(model, names=names, layers=layers), params
 
 
 def _is_wide(conv: Params) -> bool:

@@ -10,28 +10,30 @@ from jax import Array, lax
 from jnn.backends import plain
 from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
 from jnn.backends.seam import with_kernel
-from jnn.layers.base import Layer, Shape, Training, as_float, spread, sum_leading
-from jnn.layers.containers import Sequential, check_addable
+from jnn.core import trees
+from jnn.core.arrays import Shape, add_gradients, as_float, as_value, spread, sum_leading, widened
+from jnn.core.containers import Residual, Sequential, check_addable
+from jnn.core.layer import Layer, Training
+from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
 from jnn.layers.conv import conv_window
 from jnn.layers.dense import check_features
-from jnn.layers.norm import over_devices, shares, widened
+from jnn.layers.norm import checked
 from jnn.layers.pool import GlobalAvgPool
 from jnn.layers.window import check_images
-from jnn.trees import RUNNING, Params, cast_like, zeros_like
 
 conv, conv_dx = with_kernel(plain.conv, shared=(1, 2)), with_kernel(plain.conv_dx, shared=(1,))
-conv_dparams = with_kernel(plain.conv_dparams)
+conv_dparams = with_kernel(plain.conv_dparams, shared=(1,), sums=True)
 conv_image_dparams = with_kernel(plain.conv_image_dparams, shared=(1,))
-matmul, matmul_over_rows = with_kernel(plain.matmul, shared=(1, 2)), with_kernel(plain.matmul)
-tail_forward = with_kernel(plain.tail_forward, shared=())
-tail_backward = with_kernel(plain.tail_backward)
-moments = with_kernel(plain.moments, shared=())
-normalise = with_kernel(plain.normalise, shared=(1, 2, 3))
-norm_sums, norm_dx = with_kernel(plain.norm_sums), with_kernel(plain.norm_dx)
+matmul = with_kernel(plain.matmul, shared=(1, 2), rank=1)
+matmul_over_rows = with_kernel(plain.matmul, sums=True, rank=1)
+tail_forward, tail_backward = with_kernel(plain.tail_forward), with_kernel(plain.tail_backward)
+moments, normalise = with_kernel(plain.moments), with_kernel(plain.normalise, shared=(1, 2, 3))
+norm_sums = with_kernel(plain.norm_sums, shared=(1,), sums=True)
+norm_dx = with_kernel(plain.norm_dx, shared=(1, 2))
 
-SKIP = "/skip"
-"""A `FusedResidual` hands its input to its last layer under this key among the parameters, and
-takes that input's gradient from under the same key."""
+SKIP = "(skip)"
+"""A `FusedResidual` hands the shortcut to its last layer under this key among the parameters, and
+takes its gradient from under the same key."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,12 @@ class Fused(Layer):
     tail: Tail = Tail()
     adds: bool = False
 
-    def init(self, key: Array, shape: Shape) -> Params:
-        return self.layer.init(key, shape) if self.layer else {}
+    def __getattr__(self, name: str) -> Any:
+        """A container may read its child's settings."""
+        return getattr(vars(self).get("layer") or vars(self).get("tail", Tail()).pool, name)
+
+    def children(self) -> dict[str, Layer]:
+        return {}
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         x = as_float(x)
@@ -62,7 +68,10 @@ class Fused(Layer):
 
     def dz(self, saved: Any, dy: Array) -> Array:
         """The gradient of the layer's own output."""
-        return tail_backward(saved[0], dy, (self.tail, saved[1].shape[:-1]))
+        return tail_backward(saved[0], dy, (self.tail, saved[1].shape[-4:-1]))
+
+    def unfused(self, saved: Any, dy: Array) -> tuple[Layer, Array]:
+        return self.layer, self.dz(saved, dy)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         return {}, self.dz(saved, dy)
@@ -85,6 +94,7 @@ class FusedConv(Fused):
     linear = True
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        x = as_float(x, params["weight"].dtype)
         out = conv_window(params, x, self.layer.stride, self.layer.padding).out
         shape = *x.shape[:-3], *out, params["weight"].shape[-1]
         arrays = x, params["weight"], params.get("bias"), self._skip(params, shape)
@@ -94,6 +104,9 @@ class FusedConv(Fused):
         passed, _, x = saved
         arguments = x, params["weight"], passed, dy, self.settings(params, tail)
         return _named(*conv_dparams(*arguments)), conv_dx(*arguments)
+
+    def factors(self, saved: Any, dy: Array) -> tuple[Array, Array]:
+        return self.layer.factors(saved[-1], self.dz(saved, dy))
 
     def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
         """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
@@ -115,6 +128,7 @@ class FusedDense(Fused):
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         check_features(params, x)
+        x = as_float(x, params["weight"].dtype)
         settings = MatmulSettings(relu=self.tail.relu, however_small=self.after_conv)
         y = matmul(x, params["weight"], params.get("bias"), settings)
         return self._saving((y, None), y.shape, x)
@@ -125,30 +139,30 @@ class FusedDense(Fused):
         dx = matmul(dz, params["weight"], None, MatmulSettings(transpose_b=True))
         return _named(dweight, sum_leading(dz) if "bias" in params else None), dx
 
+    factors = FusedConv.factors
+
 
 class FusedNorm(Fused):
     """Batch norm. On images it saves x in place of x̂, which is never stored."""
 
-    modal = True
     mixes_rows = True
 
     def forward(
         self, params: Params, x: Array, training: Training | None = None
     ) -> tuple[Array, Any]:
         skip = self._skip(params, x.shape)
-        if x.ndim < 4:
+        if x.ndim < 4 or x.size == x.shape[-1]:
             z, own = self.layer.forward(params, x, training)
             return self._saving(tail_forward(z, skip, self.tail), x.shape, own)
-        wide = widened(params, x)
+        wide = widened(checked(params, x))
         if training is None:
             running = lax.stop_gradient(params[RUNNING])
             mean, var = (running[name].astype(wide.dtype) for name in ("mean", "var"))
         else:  # the variance within the images, and that between them
             means, variances = moments(wide, None)
-            share = shares(means, training)
-            mean = over_devices(sum_leading(share * means), training)
-            distances = means - spread(mean, means)
-            var = over_devices(sum_leading(share * (variances + distances**2)), training)
+            mean = sum_leading(means) / math.prod(x.shape[:-3])
+            between = (means - spread(mean, means)) ** 2
+            var = sum_leading(variances + between) / math.prod(x.shape[:-3])
         r = lax.rsqrt(var + self.layer.epsilon)
         gain, bias = params["scale"].astype(r.dtype) * r, params["bias"].astype(r.dtype)
         y, bits = normalise(
@@ -160,20 +174,17 @@ class FusedNorm(Fused):
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         passed, _, (x, r, mean, _, training) = saved
-        if x.ndim < 4:
+        if x.ndim < 4 or x.size == x.shape[-1]:
             return self.layer.backward(
                 params, saved[-1], tail_backward(passed, dy, (tail, x.shape))
             )
         wide = dy.astype(x.dtype)
         dbias, weighted = norm_sums(x, mean, passed, wide, tail)
         dscale = weighted * r
-        shift = slope = jnp.zeros((*x.shape[:-3], len(r)), x.dtype)
-        if training is not None:
-            share = shares(shift, training) / math.prod(x.shape[-3:-1])
-            shift, slope = (
-                share * jnp.broadcast_to(over_devices(each, training), shift.shape)
-                for each in (dbias, dscale * r)
-            )
+        share = 0 if training is None else len(r) / x.size
+        shift, slope = (
+            jnp.broadcast_to(share * each, (*x.shape[:-3], len(r))) for each in (dbias, dscale * r)
+        )
         dx = norm_dx(x, mean, params["scale"].astype(r.dtype) * r, shift, slope, passed, wide, tail)
         dparams = {"scale": dscale, "bias": dbias, RUNNING: zeros_like(params[RUNNING])}
         return cast_like(dparams, params), dx.astype(dy.dtype)
@@ -186,21 +197,30 @@ class FusedMean(GlobalAvgPool):
     @staticmethod
     def forward(params: Params, x: Array) -> tuple[Array, Array]:
         check_images(x.shape)
-        return moments(x, None)[0], x
+        return moments(as_float(x), None)[0], x
 
 
-class FusedResidual(Sequential):
-    """A `Residual` whose last layer adds the input, and may go on to a tail."""
+class FusedResidual(Residual):
+    """A `Residual` whose last layer adds the shortcut, and may go on to a tail."""
 
     def forward(
         self, params: Params, x: Array, training: Training | None = None
     ) -> tuple[Array, Any]:
-        last = self.names[-1]
-        return super().forward(params | {last: params[last] | {SKIP: as_float(x)}}, x, training)
+        skip, last, aside = as_value(x), self.names[-1], {}
+        if self.shortcut:
+            skip, aside["shortcut"] = self.forward_child("shortcut", params, skip, training)
+        params = params | {last: params[last] | {SKIP: as_float(skip)}}
+        y, saved = Sequential.forward(self, params, x, training)
+        return y, saved | aside
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        dparams, dx = super().backward(params, saved, dy)
-        return dparams, dparams[self.names[-1]].pop(SKIP) + dx
+        dparams, dx = Sequential.backward(self, params, saved, dy)
+        dparams[self.names[-1]] = own = dict(dparams[self.names[-1]])
+        dskip = own.pop(SKIP)
+        if self.shortcut:
+            part, dskip = self.backward_child("shortcut", params, saved["shortcut"], dskip)
+            dparams = trees.add(dparams, part)
+        return dparams, add_gradients(dskip, dx)
 
 
 def _matrix(x: Array) -> Array:

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jnn.core.arrays import Shape, spread, sum_leading
 from jnn.layers import pool
 from jnn.layers.activation import relu_backward, relu_forward
-from jnn.layers.base import Shape, spread, sum_leading
 from jnn.layers.conv import conv_backward, conv_forward
 from jnn.layers.pool import Pool
-from jnn.layers.window import Padding, Size, pair
+from jnn.layers.window import Padding, Size, Window, pair
 
 MOST_POSITIONS = 32
 """In the window of a tail's pool: each has a bit that says whether it passed."""
@@ -65,26 +65,27 @@ def tail_forward(z: Array, skip: Array | None, tail: Tail) -> tuple[Array, Array
     window = tail.pool.over(z.shape)
     if tail.forward_only:
         return tail.pool.forward({}, z)[0], None
-    if isinstance(tail.pool, pool.MaxPool):
-        y = pool.max_pool_forward(z, window)[0]
-        passes = pool.winners(z, y, window, tail.pool.ties)
-        passes = [wins & ~(y <= 0) for wins in passes] if tail.relu else passes
-    else:
-        y = pool.avg_pool_forward(z, window)[0]
-        passes = [~(pool.read(z, at, window) <= 0) | (not tail.relu) for at in window.offsets]
-    bits = (each.astype(tail.bits) << position for position, each in enumerate(passes))
-    return y, sum(bits, jnp.zeros(y.shape, tail.bits))
+    values = window.unfold(z, -np.inf)
+    y = tail.pool.forward({}, z)[0]
+    passes = pool.winners(values, tail.pool.ties) if isinstance(tail.pool, pool.MaxPool) else True
+    passes = (passes & ~((values <= 0) & tail.relu)).astype(tail.bits)
+    return y, (passes << _positions(window, passes)).sum(-2, tail.bits)
 
 
 def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Array:
-    """Return dz, of the shape given. ``passed`` is a pool's bits, or y after a ReLU alone."""
+    """Return dz for images of a shape. ``passed`` is a pool's bits, or y after a ReLU alone."""
     tail, shape = settings
     if tail.pool is None:
         return relu_backward({}, passed, dy)[1] if tail.relu else dy
-    window = tail.pool.over(shape)
-    dy = pool.averaged(dy, window, shape) if isinstance(tail.pool, pool.AvgPool) else dy
-    shares = [jnp.where(passed >> i & 1 == 1, dy, 0) for i in range(len(window.offsets))]
-    return pool.add_back(shares, window, shape)
+    window, passed = tail.pool.over(shape), passed[..., None, :]
+    dy = pool.averaged(dy, window) if isinstance(tail.pool, pool.AvgPool) else dy
+    return window.fold(
+        jnp.where(passed >> _positions(window, passed) & 1 == 1, dy[..., None, :], 0)
+    )
+
+
+def _positions(window: Window, bits: Array) -> Array:
+    return spread(jnp.arange(len(window.offsets), dtype=bits.dtype)[:, None], bits)
 
 
 def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:

@@ -7,26 +7,53 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
-from jnn.layers.base import varying
+from jnn.core.devices import ROWS, varying
 
 
-def with_kernel(plain: Callable[..., Any], shared: tuple[int, ...] | None = None) -> Any:
+def with_kernel(
+    plain: Callable[..., Any], shared: tuple[int, ...] = (), sums: bool = False, rank: int = 3
+) -> Any:
     """Return ``plain``, run by the kernel of its name in programs that are compiled for a CPU.
 
-    A function that treats each image alone names the arguments that all images share. `jax.vmap`
-    over the others is then one call on more images, and any other `jax.vmap` is a loop.
+    Its arrays hold a value of ``rank`` axes for each example, but for those numbered in ``shared``.
+    So do its results, unless it ``sums`` over the examples.
     """
 
     def function(*arguments: Any) -> Any:
         *arrays, settings = arguments
-        return _staged(plain, shared, settings)(*arrays)
+        staged = _staged(plain, None if sums else shared, settings)
+        is_split = ROWS in jax.sharding.get_abstract_mesh().auto_axes
+        if is_split and next(a for a in arrays if a is not None).ndim > rank:
+            return _on_each_device(staged, shared, sums, arrays)
+        return staged(*arrays)
 
     return functools.wraps(plain)(function)
 
 
+def _on_each_device(staged: Any, shared: tuple[int, ...], sums: bool, arrays: list[Any]) -> Any:
+    """XLA cannot divide a kernel between devices, so each runs its own on its share of the rows."""
+    by_row = [a is not None and i not in shared for i, a in enumerate(arrays)]
+    rows = len(arrays[by_row.index(True)])
+    extra = -rows % jax.sharding.get_abstract_mesh().shape[ROWS]  # zeros add nothing to any sum
+    results = jax.shard_map(
+        lambda *own: lax.psum(staged(*own), ROWS) if sums else staged(*own),
+        in_specs=tuple(PartitionSpec(*[ROWS] * is_rows) for is_rows in by_row),
+        out_specs=PartitionSpec() if sums else PartitionSpec(ROWS),
+        check_vma=False,
+    )(
+        *(
+            jnp.pad(a, [(0, extra)] + [(0, 0)] * (a.ndim - 1)) if is_rows else a
+            for a, is_rows in zip(arrays, by_row, strict=True)
+        )
+    )
+    return results if sums else jax.tree.map(lambda a: a[:rows], results)
+
+
 @functools.lru_cache(maxsize=1024)
 def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings: Any) -> Any:
+    """Under `jax.vmap`, more examples are one larger call, and anything else is a loop."""
     from jnn.backends import cpu  # not before it is needed, which keeps `import jnn` quick
 
     reference = jax.jit(lambda *arrays: plain(*arrays, settings), inline=True)  # traced once

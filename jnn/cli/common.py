@@ -16,8 +16,8 @@ import jax
 from typer import Option
 
 from jnn import recipes, rules
+from jnn.core.layer import Layer
 from jnn.datasets import Dataset
-from jnn.layers.base import Layer
 from jnn.text import printable
 
 RULES = {

@@ -8,10 +8,10 @@ import numpy as np
 import typer
 
 from jnn import datasets
+from jnn.backprop.check import gradcheck as check
 from jnn.cli import common as c
 from jnn.cli.models import Layers, open_model
-from jnn.gradients.check import gradcheck as check
-from jnn.training.data import example_shape
+from jnn.training.inputs import example_shape
 
 
 def gradcheck(

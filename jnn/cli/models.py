@@ -10,10 +10,11 @@ from typer import Argument, Option
 from jnn import plots
 from jnn.cli import common as c
 from jnn.cli.train import MODEL, SOURCE
+from jnn.core.layer import Layer
 from jnn.datasets.loading import bundled_name
 from jnn.datasets.pictures import pictures_in
-from jnn.layers.base import Layer
-from jnn.stored import Stored, load
+from jnn.storage.models import load
+from jnn.storage.trained import Stored
 from jnn.text import table
 
 Saved = Annotated[Path, Argument(metavar="MODEL", help="A model file, or a run's folder.")]
@@ -115,9 +116,11 @@ def inspect(
 
 def open_model(path: Path, layers: Path | None) -> Stored:
     defined = c.run_file(layers).values() if layers else ()
-    return load(
-        path, [kind for kind in defined if isinstance(kind, type) and issubclass(kind, Layer)]
-    )
+    return load(path, [each for each in defined if _is_layer_or_function(each)])
+
+
+def _is_layer_or_function(value: Any) -> bool:
+    return issubclass(value, Layer) if isinstance(value, type) else callable(value)
 
 
 def _training_data(model: Path, stored: Stored) -> str:

@@ -7,7 +7,8 @@ from typer import Option
 from jnn import datasets, plots
 from jnn.cli import common as c
 from jnn.recipes import loss_for
-from jnn.stored import Stored, save
+from jnn.storage.models import save
+from jnn.storage.trained import Stored
 from jnn.training.sweep import sweep as run_sweep
 
 MODEL, TABLE, CURVES = FILES = ("model.safetensors", "sweep.csv", "sweep.png")

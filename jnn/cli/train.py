@@ -19,7 +19,8 @@ from jnn.datasets.loading import bundled_name
 from jnn.files import write_atomically, write_csv
 from jnn.recipes import loss_for
 from jnn.storage import description
-from jnn.stored import Stored, save
+from jnn.storage.models import save
+from jnn.storage.trained import Stored
 from jnn.training.fit import Run, fit
 
 MODEL, CHECKPOINT, HISTORY, CURVES, SOURCE = FILES = (

@@ -14,7 +14,7 @@ from jnn.datasets.arrays import read_arrays
 from jnn.datasets.bundled import Pair
 from jnn.datasets.preprocessing import Preprocessing, labels
 from jnn.datasets.raw import Raw
-from jnn.trees import fingerprint
+from jnn.host import fingerprint
 
 TEST_SHARE = 0.2
 BUNDLED = {

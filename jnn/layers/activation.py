@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jnn.layers.base import Layer, as_float
-from jnn.trees import Params
+from jnn.core.arrays import as_float
+from jnn.core.errors import ShapeError
+from jnn.core.layer import Layer
+from jnn.core.trees import Params
 
 
 def sigmoid_forward(params: Params, x: Array) -> tuple[Array, Array]:
@@ -23,7 +25,7 @@ def sigmoid_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array
 
 def tanh_forward(params: Params, x: Array) -> tuple[Array, Array]:
     """y = tanh x. Saves y."""
-    y = jnp.tanh(x)
+    y = jnp.tanh(as_float(x))
     return y, y
 
 
@@ -34,6 +36,7 @@ def tanh_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
 
 def relu_forward(params: Params, x: Array) -> tuple[Array, Array]:
     """y = max(x, 0), and NaN stays NaN. Saves y."""
+    x = as_float(x)
     y = jnp.where(x <= 0, 0, x)  # autodiff of jnp.maximum would give a slope of 1/2 at 0
     return y, y
 
@@ -45,6 +48,7 @@ def relu_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
 
 def gelu_forward(params: Params, x: Array) -> tuple[Array, tuple[Array, Array]]:
     """y = x Φ(x), with the exact normal distribution function Φ. Saves x and Φ(x)."""
+    x = as_float(x)
     cdf = 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
     return x * cdf, (x, cdf)
 
@@ -57,6 +61,7 @@ def gelu_backward(params: Params, saved: tuple[Array, Array], dy: Array) -> tupl
 
 def softmax_forward(params: Params, x: Array) -> tuple[Array, Array]:
     """y = eˣ / Σ eˣ over the last axis, shifted so that nothing overflows. Saves y."""
+    x = as_float(x)
     e = jnp.exp(x - x.max(-1, keepdims=True))
     y = e / e.sum(-1, keepdims=True)
     return y, y
@@ -64,6 +69,8 @@ def softmax_forward(params: Params, x: Array) -> tuple[Array, Array]:
 
 def softmax_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array]:
     """dx = y (dy - Σ y dy)."""
+    if y.shape[-1] == 1:
+        raise ShapeError("the softmax of one value is always 1, so nothing learns. Use Sigmoid()")
     return {}, y * (dy - (y * dy).sum(-1, keepdims=True))
 
 

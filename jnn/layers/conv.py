@@ -1,5 +1,6 @@
 """Two-dimensional convolution (cross-correlation)."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,16 +8,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.nn.initializers import Initializer
 
-from jnn.layers.base import Layer, Shape, ShapeError, positive, spread, sum_leading
-from jnn.layers.dense import init_linear
+from jnn.core.arrays import Shape, as_float, spread, sum_leading
+from jnn.core.errors import ShapeError, positive
+from jnn.core.layer import Layer
+from jnn.core.trees import Params
+from jnn.layers.dense import dense_factors, init_linear
 from jnn.layers.window import Padding, Size, Window, check_images, normal_padding, pair
-from jnn.trees import Params
 
 
 def conv_forward(
     params: Params, x: Array, stride: Size = 1, padding: Padding = "valid"
 ) -> tuple[Array, Array]:
     """y[h, w, f] = Σ x[h·s + i, w·s + j, c] W[i, j, c, f] + b[f], over i, j and c. Saves x."""
+    x = as_float(x, params["weight"].dtype)
     window = conv_window(params, x, stride, padding)
     y = _correlate(
         _images(x), params["weight"], ("NHWC", "HWIO", "NHWC"), window.stride, window.pads
@@ -79,6 +83,11 @@ class Conv(Layer):
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return conv_backward(params, saved, dy, self.stride, self.padding)
 
+    def factors(self, x: Array, dy: Array) -> tuple[Array, Array]:
+        """A convolution is a dense layer on each window."""
+        windows = Window.over(x.shape, self.kernel, self.stride, self.padding).unfold(x, 0)
+        return dense_factors(windows.reshape(*dy.shape[:-1], math.prod(windows.shape[-2:])), dy)
+
 
 def conv_window(params: Params, x: Array, stride: Size, padding: Padding) -> Window:
     check_images(x.shape)
@@ -92,7 +101,7 @@ def conv_window(params: Params, x: Array, stride: Size, padding: Padding) -> Win
 
 
 def _images(x: Array) -> Array:
-    return x.reshape(-1, *x.shape[-3:])
+    return x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:])
 
 
 def _correlate(a: Array, b: Array, layouts: Any, stride: Any, pads: Any, **dilation: Any) -> Array:

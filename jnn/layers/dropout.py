@@ -8,15 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jnn.layers.base import Layer, Shape, Training
-from jnn.trees import Params
+from jnn.core.arrays import Shape, as_float
+from jnn.core.layer import Layer, Training
+from jnn.core.trees import Params
 
 
 def dropout_forward(x: Array, rate: float, training: Training | None) -> tuple[Array, Array | None]:
     """In training y = m x, where m is 0 with probability ``rate``, else 1 / (1 - rate). Saves m."""
     if training is None:
         return x, None
-    kept = _random_bits(training, x.shape) >= np.uint32(rate * 2**32)
+    x = as_float(x)
+    kept = _random_bits(training.key, x.shape) >= np.uint32(rate * 2**32)
     mask = kept.astype(x.dtype) / (1 - rate)
     return x * mask, mask
 
@@ -32,8 +34,6 @@ class Dropout(Layer):
 
     rate: float
 
-    modal = True
-
     def __post_init__(self) -> None:
         if not 0 <= self.rate < 1:
             raise ValueError(f"Dropout rate must be at least 0 and below 1, got {self.rate!r}")
@@ -47,14 +47,13 @@ class Dropout(Layer):
         return {}, dropout_backward(saved, dy)
 
 
-def _random_bits(training: Training, shape: Shape) -> Array:
-    """Hash each value's place in the whole batch, so that devices change no mask.
+def _random_bits(key: Array, shape: Shape) -> Array:
+    """Hash each value's place, which is much cheaper than `jax.random` for so many.
 
     Two keyed rounds of MurmurHash3's finalizer, which fuse into the loop that uses them.
     """
-    start = jnp.asarray(training.first_row).astype(jnp.uint32) * np.uint32(math.prod(shape[1:]))
-    bits = start + jnp.arange(math.prod(shape), dtype=jnp.uint32)
-    for word in jax.random.bits(training.key, (2,), jnp.uint32):
+    bits = jnp.arange(math.prod(shape), dtype=jnp.uint32)
+    for word in jax.random.bits(key, (2,), jnp.uint32):
         bits += word
         bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
         bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)

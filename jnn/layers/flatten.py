@@ -5,17 +5,15 @@ from dataclasses import dataclass
 
 from jax import Array
 
-from jnn.layers.base import Layer, ShapeError, positive
-from jnn.trees import Params
+from jnn.core.arrays import Shape
+from jnn.core.errors import ShapeError, positive
+from jnn.core.layer import Layer
+from jnn.core.trees import Params
 
 
 def flatten_forward(x: Array, axes: int = 3) -> tuple[Array, Array]:
     """Join the last ``axes`` axes, in row-major order. Saves x, for its shape."""
-    if x.ndim < axes:
-        raise ShapeError(
-            f"expected at least {axes} axes to flatten, got shape {x.shape}. "
-            f"For examples that are not (height, width, channels), use Flatten({x.ndim})"
-        )
+    _check_axes(x.shape, axes)
     return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:])), x
 
 
@@ -33,8 +31,20 @@ class Flatten(Layer):
     def __post_init__(self) -> None:
         positive(self.axes, "Flatten axes")
 
+    def init(self, key: Array, shape: Shape) -> Params:
+        _check_axes(shape, self.axes)
+        return {}
+
     def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
         return flatten_forward(x, self.axes)
 
     def backward(self, params: Params, saved: Array, dy: Array) -> tuple[Params, Array]:
         return {}, flatten_backward(saved, dy)
+
+
+def _check_axes(shape: Shape, axes: int) -> None:
+    if len(shape) < axes:
+        raise ShapeError(
+            f"expected at least {axes} axes to flatten, got shape {shape}. "
+            f"For examples that are not (height, width, channels), use Flatten({len(shape)})"
+        )

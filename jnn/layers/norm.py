@@ -6,13 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jnn.layers.base import Layer, Shape, ShapeError, Training, as_float, spread, sum_leading
-from jnn.trees import RUNNING, Params, cast_like, zeros_like
+from jnn.core.arrays import Shape, as_float, spread, sum_leading, widened
+from jnn.core.errors import ShapeError
+from jnn.core.layer import Layer, Training
+from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
 
 
 def layer_norm_forward(params: Params, x: Array, epsilon: float = 1e-5) -> tuple[Array, Any]:
     """y = scale x̂ + bias, where x̂ = (x - mean) r and r = 1 / √(var + ε) over the last axis."""
-    wide = widened(params, x)
+    wide = widened(checked(params, x))
     centred = wide - wide.mean(-1, keepdims=True)
     r = lax.rsqrt((centred * centred).mean(-1, keepdims=True) + epsilon)
     xhat = centred * r
@@ -33,14 +35,18 @@ def batch_norm_forward(
     params: Params, x: Array, training: Training | None = None, epsilon: float = 1e-5
 ) -> tuple[Array, Any]:
     """As layer norm, with statistics per feature: the batch's in training, else running ones."""
-    wide = widened(params, x)
+    wide = widened(checked(params, x))
     if training is None:
         running = lax.stop_gradient(params[RUNNING])
         mean, var = running["mean"].astype(wide.dtype), running["var"].astype(wide.dtype)
     else:
-        share = shares(wide, training)
-        mean = over_devices(sum_leading(share * wide), training)
-        var = over_devices(sum_leading(share * (wide - spread(mean, x)) ** 2), training)
+        if x.size == x.shape[-1]:
+            raise ShapeError(
+                "one vector has no variance, so batch norm cannot train on it. "
+                "Use batches of two or more rows, or LayerNorm"
+            )
+        mean = _mean_leading(wide)
+        var = _mean_leading((wide - spread(mean, x)) ** 2)
     r = lax.rsqrt(var + epsilon)
     xhat = (wide - spread(mean, x)) * spread(r, x)
     return _scale_and_shift(params, xhat, x), (xhat, r, mean, var, training)
@@ -52,10 +58,7 @@ def batch_norm_backward(params: Params, saved: Any, dy: Array) -> tuple[Params, 
     dx = dy.astype(xhat.dtype)
     dscale, dbias = sum_leading(dx * xhat), sum_leading(dx)
     if training is not None:
-        through = spread(over_devices(dbias, training), dy) + xhat * spread(
-            over_devices(dscale, training), dy
-        )
-        dx -= shares(xhat, training) * through
+        dx -= (spread(dbias, dy) + xhat * spread(dscale, dy)) * (dy.shape[-1] / dy.size)
     dx *= spread(params["scale"].astype(r.dtype) * r, dy)
     dparams = {"scale": dscale, "bias": dbias, RUNNING: zeros_like(params[RUNNING])}
     return cast_like(dparams, params), dx.astype(dy.dtype)
@@ -86,7 +89,6 @@ class BatchNorm(Layer):
     momentum: float = 0.9
     epsilon: float = 1e-5
 
-    modal = True
     mixes_rows = True
 
     def __post_init__(self) -> None:
@@ -111,12 +113,12 @@ class BatchNorm(Layer):
         return {RUNNING: {k: old[k] + (1 - self.momentum) * (new[k] - old[k]) for k in old}}
 
 
-def widened(params: Params, x: Array) -> Array:
+def checked(params: Params, x: Array) -> Array:
     if x.shape[-1:] != params["scale"].shape:
         raise ShapeError(
             f"expected {len(params['scale'])} features on the last axis, got shape {x.shape}"
         )
-    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+    return x
 
 
 def _scale_and_shift(params: Params, xhat: Array, x: Array) -> Array:
@@ -124,14 +126,5 @@ def _scale_and_shift(params: Params, xhat: Array, x: Array) -> Array:
     return (scale * xhat + bias).astype(as_float(x).dtype)
 
 
-def shares(x: Array, training: Training) -> Array:
-    """The weight of each value in its feature's mean: equal, except zero for padding rows."""
-    if training.real is None:
-        return jnp.asarray(x.shape[-1] / x.size, x.dtype)
-    real = training.real.astype(x.dtype)
-    count = over_devices(real.sum(), training) * (x.size // len(x) // x.shape[-1])
-    return lax.expand_dims(real / count, range(1, x.ndim))
-
-
-def over_devices(x: Array, training: Training) -> Array:
-    return x if training.axis is None else lax.psum(x, training.axis)
+def _mean_leading(x: Array) -> Array:
+    return sum_leading(x) * (x.shape[-1] / x.size)

@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jnn import trees
-from jnn.gradients.features import NO_LOSS, saliency, strongest_features
-from jnn.gradients.trace import trace
-from jnn.layers.base import Layer
-from jnn.layers.containers import sites
+from jnn.backprop.features import saliency, strongest_features
+from jnn.backprop.trace import trace
+from jnn.core import trees
+from jnn.core.layer import Layer
+from jnn.core.shapes import sites
+from jnn.core.trees import Params
 from jnn.layers.conv import Conv
 from jnn.layers.pool import Pool
 from jnn.layers.window import Window
 from jnn.plots.drawing import BLUE, GREY, ORANGE, draw_example, draw_signed, new_figure, plain
-from jnn.training.data import example_shape
-from jnn.trees import Params
+from jnn.training.inputs import example_shape
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +29,7 @@ def inspection(
 ) -> "Figure":
     """One example's way through a model. ``scores`` are its probabilities, or its values."""
     batch = x.reshape(1, *example_shape(model, x[None].shape))
-    record = trace(model, params, batch, 0, NO_LOSS)
+    record = trace(model, params, batch)
     stages = [(path, np.asarray(record[path].output[0], np.float32)) for path in record.kinds]
     maps = [(f"after {path}", values) for path, values in stages if values.ndim == 3]
     maps = maps if len(maps) <= 8 else maps[:4] + maps[-4:]

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from jnn.core.containers import Sequential
+from jnn.core.errors import positive
+from jnn.core.layer import Layer
+from jnn.core.trees import Params
 from jnn.layers.activation import ACTIVATIONS, Softmax, activation_named
-from jnn.layers.base import Layer, positive
-from jnn.layers.containers import Sequential
 from jnn.layers.conv import Conv
 from jnn.layers.dense import Dense
 from jnn.layers.flatten import Flatten
 from jnn.layers.pool import MaxPool
 from jnn.layers.window import pair
-from jnn.trees import Params
 
 CNN_TYPES = ["ConvolutionLayer", "MaxPoolingLayer", "SoftMaxLayer"]
 

@@ -9,11 +9,11 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jnn import trees
+from jnn.core import trees
+from jnn.core.trees import Params
 from jnn.files import write_atomically
-from jnn.trees import Params
 
-VERSION = 1
+VERSION = 2
 
 
 def write(path: str | Path, kind: str, header: dict[str, Any], tree: Params) -> None:
@@ -32,9 +32,9 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], Params]:
             if "jnn" not in metadata:
                 raise ValueError("jnn did not write it")
             header = json.loads(metadata["jnn"])
-            if header["version"] != VERSION:
+            if header["version"] not in range(1, VERSION + 1):
                 raise ValueError(
-                    f"its format is version {header['version']!r}, and this jnn reads {VERSION}. "
+                    f"its format is version {header['version']!r}, and this jnn reads up to {VERSION}. "
                     "Upgrade jnn"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

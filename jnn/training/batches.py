@@ -1,4 +1,4 @@
-"""Cut data into blocks of steps, which is what the compiled loop takes."""
+"""Cut data into blocks of steps, which is what the compiled loop takes. No batch is ever padded."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
+from jnn.backprop.objective import Batch
+from jnn.core.arrays import count_rows
 from jnn.memory import aligned_empty
-from jnn.training.data import Checker
+from jnn.training.inputs import Checker
 
 T = TypeVar("T")
 
@@ -17,140 +20,183 @@ BLOCK_ROWS = 1 << 16
 """The most row numbers in a block, for one run."""
 BLOCK_BYTES = 32 << 20
 """The most data in a block, where the data is not kept on the device."""
+FEW_ROWS = 16
+"""Fewer rows than this have poor statistics for a batch norm."""
 
 
 class Block(NamedTuple):
-    """Some steps of training. Every block of a run has the same shapes, so one program serves."""
+    """Some laps of the loop. A lap is one step or, if an epoch is very little work, a whole one."""
 
-    x: Any
-    y: Any
-    order: np.ndarray  # (capacity, batch) rows of x, -1 for padding; with a leading axis in sweeps
-    sizes: np.ndarray  # (steps,) the real rows in each step
-    ends: np.ndarray  # the numbers of steps after which an epoch is over
+    data: Batch
+    order: Any  # the rows of each lap, (capacity, sum(sizes)); with a leading axis in sweeps
+    sizes: tuple[int, ...]  # of the batches in a lap
+    laps: int  # how many are in use
+    ends: np.ndarray  # the numbers of laps after which an epoch is over
+
+
+def is_too_few(rows: int, batch_size: int) -> bool:
+    """Whether a last batch should join the one before it, in a model that keeps statistics."""
+    return 0 < rows < FEW_ROWS and 2 * rows <= batch_size
 
 
 @dataclass(frozen=True)
 class Arrays:
     """Rows that can be read in any order: on the device or, with a ``checker``, on the host."""
 
-    x: Any
-    y: Any
+    data: Batch
     batch_size: int
-    width: int  # the batch size, rounded up for the devices
     shuffle: bool
+    has_statistics: bool
+    is_light: bool  # then a short last batch is not worth a return to the host in each epoch
     checker: Checker | None = None
 
     @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self.x) // self.batch_size)
+    def rows(self) -> int:
+        return count_rows(self.data)
 
     @property
-    def padded(self) -> bool:
-        return self.width * self.steps_per_epoch != len(self.x)
+    def split(self) -> tuple[int, int]:
+        """An epoch's number of whole batches, and the size of the other batch after them, or 0."""
+        whole, rest = divmod(self.rows, self.batch_size)
+        joins = self.has_statistics and is_too_few(rest, self.batch_size)
+        return (whole - 1, rest + self.batch_size) if joins else (whole, rest)
 
-    def capacity(self, runs: int = 1) -> int:
-        rows = BLOCK_BYTES // self.x[:1].nbytes if self.checker else BLOCK_ROWS
-        return max(1, min(rows, BLOCK_ROWS, 32 * BLOCK_ROWS // runs) // self.width)
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.split[0] + bool(self.split[1])
 
     def blocks(self, seeds: int | Sequence[int], epochs: range, skip: int = 0) -> Iterator[Block]:
         """The steps of ``epochs`` but the first ``skip``, for one seed or for each of several."""
-        each, which = np.unique(seeds, return_inverse=True)
-        rngs = [np.random.default_rng(seed) for seed in each]
-        capacity, steps = self.capacity(np.size(seeds)), self.steps_per_epoch
-        together = max(1, capacity // steps)
-        for start in range(0, epochs.start, together):  # what a resumed run has already drawn
-            self._order(rngs, min(together, epochs.start - start))
-        sizes = np.minimum(len(self.x) - np.arange(steps) * self.batch_size, self.batch_size)
-        for start in epochs[::together]:
-            order = self._order(rngs, min(together, epochs.stop - start))
-            for first in range(skip, order.shape[1], capacity):
-                step = np.arange(first, min(first + capacity, order.shape[1])) % steps
-                rows = np.zeros((len(rngs), capacity, self.width), np.int32)
-                rows[:, : len(step)] = order[:, first : first + capacity]
-                rows = rows[which.reshape(np.shape(seeds))]
-                ends = np.flatnonzero(step == steps - 1) + 1
-                yield Block(*self._fetch(rows, len(step)), sizes[step], ends)
-            skip = 0
+        distinct, which = np.unique(seeds, return_inverse=True)
+        rngs = [np.random.default_rng(seed) for seed in distinct]
+        room = min(BLOCK_ROWS, 32 * BLOCK_ROWS // np.size(seeds))
+        room = min(room, BLOCK_BYTES // _row_bytes(self.data)) if self.checker else room
+        at_once = max(1, room // self.rows)
+        for start in range(0, epochs.start, at_once):  # what a resumed run has already drawn
+            self._shuffled(rngs, min(at_once, epochs.start - start))
+        epoch, skip = epochs.start, min(skip, self.steps_per_epoch - 1)
+        while epoch < epochs.stop:
+            parts = self._parts(by_step=skip > 0)
+            together = at_once if len(parts) == 1 else 1
+            order, taken = self._shuffled(rngs, min(together, epochs.stop - epoch)), 0
+            for laps, sizes in parts:
+                width = sum(sizes)
+                table = order[..., taken : (taken := taken + laps * width)]
+                table = table.reshape(len(rngs), -1, width)[which.reshape(np.shape(seeds))]
+                capacity = max(1, min(room // width, together * laps))
+                for first in range(skip, table.shape[-2], capacity):
+                    rows = table[..., first : first + capacity, :]
+                    ends = np.arange(laps - first % laps, rows.shape[-2] + 1, laps)
+                    yield self._block(
+                        rows, capacity, sizes, ends if taken == self.rows else ends[:0]
+                    )
+                skip = max(0, skip - laps)
+            epoch += together
 
-    def _order(self, rngs: list[np.random.Generator], epochs: int) -> np.ndarray:
-        """(seeds, steps, width): each epoch's rows, cut into batches and padded with -1."""
-        n, steps = len(self.x), self.steps_per_epoch
-        order = np.full((len(rngs), epochs, steps * self.batch_size), -1, np.int32)
-        order[..., :n] = np.arange(n)
-        if self.shuffle and steps > 1:
-            for rng, rows in zip(rngs, order[..., :n], strict=True):
+    def _parts(self, by_step: bool) -> list[tuple[int, tuple[int, ...]]]:
+        """An epoch as runs of equal laps: how many, and the sizes of the batches in one."""
+        whole, rest = self.split
+        if rest and self.is_light and not by_step:
+            return [(1, (self.batch_size,) * whole + (rest,))]
+        parts = [(whole, (self.batch_size,)), (bool(rest), (rest,))]
+        return [(int(laps), sizes) for laps, sizes in parts if laps]
+
+    def _shuffled(self, rngs: list[np.random.Generator], epochs: int) -> np.ndarray:
+        order = np.empty((len(rngs), epochs, self.rows), np.int32)
+        order[:] = np.arange(self.rows)
+        if self.shuffle and self.steps_per_epoch > 1:
+            for rng, rows in zip(rngs, order, strict=True):
                 rng.permuted(rows, axis=1, out=rows)
-        order = order.reshape(len(rngs), -1, self.batch_size)
-        if self.width == self.batch_size:
-            return order
-        return np.pad(
-            order, [(0, 0), (0, 0), (0, self.width - self.batch_size)], constant_values=-1
-        )
+        return order
 
-    def _fetch(self, rows: np.ndarray, steps: int) -> tuple[Any, Any, np.ndarray]:
+    def _block(self, rows: np.ndarray, capacity: int, sizes: Any, ends: np.ndarray) -> Block:
+        """Every table of a run has the same shape, so that one program serves."""
+        laps, order = rows.shape[-2], rows
+        if laps < capacity:
+            order = np.zeros((*rows.shape[:-2], capacity, rows.shape[-1]), np.int32)
+            order[..., :laps, :] = rows
         if self.checker is None:
-            return self.x, self.y, rows
-        wanted = np.maximum(rows.ravel(), 0)
-        if self.x.flags.c_contiguous:  # or else take would copy all of it
-            x = aligned_empty((len(wanted), *self.x.shape[1:]), self.x.dtype)
-            self.x.take(wanted, 0, x, "clip")
-        else:
-            x = self.x[wanted]
-        x = self.checker.inputs(x, wanted)
-        return x, self.y[wanted], np.where(rows < 0, -1, np.arange(rows.size).reshape(rows.shape))
+            return Block(self.data, order, sizes, laps, ends)
+        data = jax.tree.map(lambda array: _gathered(array, order.ravel()), self.data)
+        data = data._replace(x=self.checker.inputs(data.x, order.ravel()))
+        return Block(data, _in_order(order.shape), sizes, laps, ends)
 
 
 @dataclass(frozen=True)
 class Stream:
     """Batches from an iterable, such as a data loader, which is gone through once an epoch."""
 
-    first_epoch: Iterator[Any]  # already begun, to learn the shapes
+    first: Batch  # read already, to learn the shapes
+    others: Iterator[Any]  # of the first epoch
     batches: Iterable[Any]
     checker: Checker
-    width: int  # of the first batch, rounded up for the devices
-    multiple: int
-
-    padded = True
+    has_statistics: bool
 
     @property
     def steps_per_epoch(self) -> int | None:
         return len(self.batches) if hasattr(self.batches, "__len__") else None  # type: ignore[arg-type]
 
     def blocks(self, seeds: int, epochs: range, skip: int = 0) -> Iterator[Block]:
-        width = self.width
         for epoch in epochs:
-            source = self.first_epoch if epoch == epochs.start else iter(self.batches)
-            block, rows, seen = None, 0, 0
-            for batch in itertools.islice(source, skip, None):
-                x, y = self.checker.batch(batch, seen)
-                seen += len(x)
-                if block and (len(x) > width or len(block.sizes) == len(block.order)):
+            is_first = epoch == epochs.start
+            source = itertools.chain([self.first], self.others) if is_first else iter(self.batches)
+            block = None
+            for batch in itertools.islice(self._checked(source), skip, None):
+                if block and (block.laps == len(block.order) or not _is_like(batch, block)):
                     yield block
                     block = None
-                if block is None:
-                    width = max(width, -(-len(x) // self.multiple) * self.multiple)
-                    block, rows = self._empty(x, y, width), 0
-                if y.dtype != block.y.dtype or y.shape[1:] != block.y.shape[1:]:
-                    raise ValueError(
-                        f"the targets change their type or shape at row {seen - len(x)}"
-                    )
-                # Copy now: a loader may reuse its buffers for the next batch.
-                block.x[rows : rows + len(x)], block.y[rows : rows + len(x)] = x, y
-                block.order[len(block.sizes), : len(x)] = np.arange(rows, rows + len(x))
-                block, rows = block._replace(sizes=np.append(block.sizes, len(x))), rows + len(x)
+                block = block or _empty_block(batch)
+                for whole, own in zip(*map(jax.tree.leaves, (block.data, batch)), strict=True):
+                    whole[block.laps * len(own) :][: len(own)] = own
+                block = block._replace(laps=block.laps + 1)
             if block is None:
                 raise ValueError(
                     f"the batches ran out before epoch {epoch + 1}. A generator can be read only "
                     "once: pass a list, a data loader or another object that starts anew"
                 )
-            yield block._replace(ends=np.array([len(block.sizes)]))
+            yield block._replace(ends=np.array([block.laps]))
             skip = 0
 
-    def _empty(self, x: np.ndarray, y: np.ndarray, width: int) -> Block:
-        capacity = max(1, min(BLOCK_BYTES // x[:1].nbytes, BLOCK_ROWS) // width)
-        x, y = (np.zeros((capacity * width, *a.shape[1:]), a.dtype) for a in (x, y))
-        none = np.zeros(0, int)
-        return Block(x, y, np.full((capacity, width), -1, np.int32), none, none)
+    def _checked(self, source: Iterator[Any]) -> Iterator[Batch]:
+        waiting, seen = None, 0
+        for given in source:
+            batch = self.checker.batch(given, seen)
+            seen += count_rows(batch)
+            if not self.has_statistics:
+                yield batch
+            elif waiting and is_too_few(count_rows(batch), count_rows(waiting)):
+                yield jax.tree.map(lambda *both: np.concatenate(both), waiting, batch)
+                waiting = None
+            else:
+                yield from [waiting] if waiting else []
+                waiting = jax.tree.map(np.array, batch)  # a loader may reuse its buffers
+        yield from [waiting] if waiting else []
+
+
+def _empty_block(batch: Batch) -> Block:
+    size = count_rows(batch)
+    capacity = max(1, min(BLOCK_BYTES // _row_bytes(batch), BLOCK_ROWS) // size)
+    data = jax.tree.map(lambda a: aligned_empty((capacity * size, *a.shape[1:]), a.dtype), batch)
+    return Block(data, _in_order((capacity, size)), (size,), 0, np.zeros(0, int))
+
+
+def _is_like(batch: Batch, block: Block) -> bool:
+    ours, theirs = (jax.tree.map(lambda a: (a.shape[1:], a.dtype), x) for x in (batch, block.data))
+    return (count_rows(batch),) == block.sizes and ours == theirs
+
+
+def _in_order(shape: tuple[int, ...]) -> np.ndarray:
+    return np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+
+
+def _row_bytes(data: Batch) -> int:
+    return max(1, sum(array[:1].nbytes for array in jax.tree.leaves(data)))
+
+
+def _gathered(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    if not array.flags.c_contiguous:  # take would copy all of it
+        return array[rows]
+    return array.take(rows, 0, aligned_empty((len(rows), *array.shape[1:]), array.dtype), "clip")
 
 
 def prefetched(items: Iterator[T]) -> Iterator[T]:

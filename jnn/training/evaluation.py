@@ -1,66 +1,87 @@
 """Outputs and scores for any number of rows, in bounded memory."""
 
-import functools
+import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jnn import losses
 from jnn.backends.folding import folded
-from jnn.gradients.objective import up_to_loss
-from jnn.layers.base import Layer, Shape, accelerated
-from jnn.layers.containers import output_shape
-from jnn.layers.workload import workload
+from jnn.backends.fusion import accelerated, on_cpu
+from jnn.backprop.objective import Batch, losses_of, up_to_loss
+from jnn.core.arrays import Value, as_value, count_rows
+from jnn.core.checks import outputs_for, own_params
+from jnn.core.layer import Layer
+from jnn.core.reuse import Snapshot, cached, compiled, snapshot
+from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
-from jnn.training import data as inputs
+from jnn.training import inputs
 from jnn.training.batches import prefetched
-from jnn.trees import Params
+from jnn.training.workload import workload
 
 CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 64 << 20, 4 << 30
 """The most that all the layers' outputs may take, for the rows that go to the device at once."""
+LOSS_ROWS, LOSS_BYTES = 1 << 13, 64 << 20
+"""The most rows, and the most outputs, that a loss is given at once."""
 FOLDING_ROWS = 4
 """For fewer rows, scaling the weights takes longer than the batch norm that it saves."""
 
 
-def predict(model: Layer, params: Params, x: Any) -> np.ndarray:
+def predict(model: Layer, params: Params, x: Any) -> Any:
     """Return the model's outputs for the rows of ``x``, or for those of an iterable of batches."""
-    if hasattr(x, "__array__") or (isinstance(x, list | tuple) and _are_rows(model, params, x)):
+    if hasattr(x, "__array__") or isinstance(x, Mapping) or _is_inputs(model, params, x):
         x = inputs.numbers(x, "x")
-        if x.shape == getattr(model, "input_shape", None) != (1,):
-            return predict(model, params, x[None])[0]
-        results = _run(model, None, params, x, None, 0)
+    elif isinstance(x, list | tuple) and _are_rows(model, params, x):
+        x = inputs.numbers(list(x), "x")
     else:
-        results = _stream(model, None, params, x)
-    outputs = [outputs for outputs, _, _ in results]
-    if not outputs:
-        raise ValueError("there are no batches to predict")
-    return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+        each = (item[0] if _has_targets(item) else item for item in x)
+        batches = _one_ahead(Batch(inputs.numbers(item, "x"), None) for item in each)
+        return _joined([y for b, first in batches for y in _outputs(model, params, b.x, first)])
+    if getattr(x, "shape", ()) == getattr(model, "input_shape", None) != (1,):
+        return jax.tree.map(lambda y: y[0], predict(model, params, x[None]))
+    return _joined(list(_outputs(model, params, x)))
 
 
 def evaluate(
     model: Layer, params: Params, data: Any, loss: Loss = cross_entropy
 ) -> dict[str, float]:
-    """Return the mean ``"loss"`` over ``(x, y)`` or an iterable of such batches.
+    """Return the mean ``"loss"`` over ``(x, y)``, ``(x, y, weight)`` or an iterable of such.
 
     Where the targets are classes there is ``"accuracy"`` too.
     """
     model = up_to_loss(model, loss)
     totals: Counter[str] = Counter()
-    for outputs, values, y in _stream(
-        model, loss, params, [data] if inputs.is_pair(data) else data
-    ):
-        right = _correct(outputs, y, loss)
-        totals.update(rows=len(y), loss=values.sum(dtype=np.float64))
-        totals.update({"not classes": 1} if right is None else {"accuracy": right.mean() * len(y)})
-    if not totals:
-        raise ValueError("there are no batches to evaluate")
+    given = (
+        [(inputs.unpack(data), 0)]
+        if inputs.is_arrays(data)
+        else _one_ahead(map(inputs.unpack, data))
+    )
+    for batch, first_row in given:
+        checker = _predictor(model, params, batch.x).checker
+        batch = replace(checker, loss=loss).all_but_inputs(batch, first_row)
+        row_bytes = sum(4 * a.size for a in jax.tree.leaves(checker.outputs))
+        size = max(1, min(LOSS_ROWS, LOSS_BYTES // max(1, row_bytes)))
+        for start in range(0, count_rows(batch), size):
+            x, y, weight = _rows(batch, start, size)
+            outputs = _joined(list(_outputs(model, params, x, first_row + start)))
+            weight = np.ones(count_rows(x)) if weight is None else weight.astype(float)
+            totals.update(weight=weight.sum(), loss=weight @ np.asarray(_losses(loss, outputs, y)))
+            right = _correct(outputs, y, loss)
+            if right is None:
+                totals.update(["not classes"])
+            else:
+                totals.update(accuracy=weight @ right.reshape(len(weight), -1).mean(1))
+    if not totals["weight"]:
+        raise ValueError("there are no rows to evaluate, or none has any weight")
     names = ["loss"] if totals["not classes"] else ["loss", "accuracy"]
-    return {name: float(totals[name] / totals["rows"]) for name in names}
+    return {name: float(totals[name] / totals["weight"]) for name in names}
+
+
+_losses = compiled(losses_of)
 
 
 def probabilities(logits: np.ndarray, loss: Loss) -> np.ndarray:
@@ -70,8 +91,10 @@ def probabilities(logits: np.ndarray, loss: Loss) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -logits))
 
 
-def _correct(outputs: np.ndarray, y: np.ndarray, loss: Loss) -> np.ndarray | None:
+def _correct(outputs: Any, y: Any, loss: Loss) -> np.ndarray | None:
     """Whether each prediction is right, or None if the targets are not classes."""
+    if not (isinstance(outputs, np.ndarray) and isinstance(y, np.ndarray) and outputs.ndim > 1):
+        return None
     if y.shape != outputs.shape and y.size * outputs.shape[-1] == outputs.size:
         y = y.reshape(*outputs.shape[:-1], 1)
         if outputs.shape[-1] > 1:
@@ -86,94 +109,97 @@ def _correct(outputs: np.ndarray, y: np.ndarray, loss: Loss) -> np.ndarray | Non
     return (outputs > 0.5) == (y == 1) if is_binary else None
 
 
+def _is_inputs(model: Layer, params: Params, given: Any) -> bool:
+    """Whether this is a tuple of inputs that the model takes together."""
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        return inputs.is_several(given) and outputs_for(model, params, given) is not None
+    return False
+
+
 def _are_rows(model: Layer, params: Params, items: Any) -> bool:
     """Whether a list holds examples. A batch has targets, or gives a row of outputs per row."""
-    if not items or _is_batch(items[0]) or getattr(items[0], "ndim", 0) < 2:
-        return not (items and _is_batch(items[0]))
+    if not items or getattr(items[0], "ndim", 0) < 2:
+        return not (items and (_has_targets(items[0]) or isinstance(items[0], Mapping)))
     try:
-        return len(output_shape(model, params, tuple(items[0].shape))) != 2
-    except (ValueError, KeyError):
+        return jax.tree.leaves(outputs_for(model, params, items[0]))[0].ndim != 2
+    except ValueError:
         return True
 
 
-def _is_batch(item: Any) -> bool:
-    return isinstance(item, tuple | list) and len(item) == 2 and getattr(item[0], "ndim", 0) > 1
+def _has_targets(item: Any) -> bool:
+    return not inputs.is_arrays([item, item])
 
 
-def _stream(model: Layer, loss: Loss | None, params: Params, batches: Any) -> Iterator[Any]:
-    def arrays(batch: Any) -> tuple[np.ndarray, Any]:
-        x, y = inputs.unpack(batch) if loss or _is_batch(batch) else (inputs.numbers(batch, "x"), 0)
-        # A loader may reuse its buffers for the next batch.
-        return (x, y) if isinstance(batches, list) else (x.copy(), np.copy(y))
-
+def _one_ahead(batches: Iterator[Batch]) -> Iterator[tuple[Batch, int]]:
+    """Each batch and the number of its first row. It is copied: a loader may reuse its buffers."""
     seen = 0
-    for x, y in prefetched(map(arrays, batches)):
-        yield from _run(model, loss, params, x, y, seen)
-        seen += len(x)
+    for batch in prefetched(jax.tree.map(lambda a: a.copy(), batch) for batch in batches):
+        yield batch, seen
+        seen += count_rows(batch)
 
 
-def _run(
-    model: Layer, loss: Loss | None, params: Params, x: np.ndarray, y: Any, first_row: int
-) -> Iterator[tuple[np.ndarray, Any, Any]]:
-    """Yield outputs, losses and targets by chunk. Sizes are powers of two, so few are compiled."""
-    leaves, structure = jax.tree.flatten(params)
-    kinds = tuple((np.shape(leaf), getattr(leaf, "dtype", float)) for leaf in leaves)
-    checker, most, compiled = _prepared(
-        model, loss, structure, kinds, x.shape[1:], jax.enable_x64.value
-    )
-    y = checker.targets(y, len(x), first_row) if loss else None
-    size = min(1 << max(len(x) - 1, 0).bit_length(), 1 << (most.bit_length() - 1))
-    waiting = None
-    for start in range(0, max(len(x), 1), size):
-        chunk = checker.inputs(x[start : start + size], first_row + start)
-        count, targets = len(chunk), None if y is None else y[start : start + size]
-        full = _filled(chunk, size), None if targets is None else _filled(targets, size)
-        running = compiled(leaves, *full), count, targets
+def _outputs(model: Layer, params: Params, x: Value, first_row: int = 0) -> Iterator[Value]:
+    """Yield the outputs, a chunk at a time.
+
+    Few programs are compiled, since sizes are powers of two: the last chunk goes back over some
+    rows. A user's layer, which might look across the rows, gets them all at once if they fit.
+    """
+    predictor, rows = _predictor(model, params, x), count_rows(x)
+    size = min(rows, predictor.most_rows)
+    if size and not (predictor.model.has_users_code and size == rows):
+        size = 1 << (size.bit_length() - 1)
+    leaves, waiting = jax.tree.leaves(own_params(model, params)), None
+    for new in range(0, rows or 1, size or 1):
+        start = min(new, rows - size)
+        chunk = predictor.checker.inputs(
+            x if size == rows else _rows(x, start, size), first_row + start
+        )
+        running = predictor.run(leaves, chunk), new - start
         if waiting:  # the device works on this chunk while the last is collected
             yield _collected(*waiting)
         waiting = running
     yield _collected(*running)
 
 
-@functools.lru_cache(maxsize=256)
-def _prepared(
-    model: Layer, loss: Loss | None, structure: Any, kinds: Any, row: Shape, has_float64: bool
-) -> tuple[inputs.Checker, int, Any]:
-    """All that does not depend on the values: a checker, the rows in a chunk, and the program."""
-    shape = inputs.example_shape(model, (1, *row))
-    params = structure.unflatten([jax.ShapeDtypeStruct(*kind) for kind in kinds])
-    checker = inputs.Checker(model, loss, shape, inputs.checked_dtype(model, params, shape))
-    load = workload(model, shape)
-    budget = CPU_CHUNK_BYTES if jax.default_backend() == "cpu" else ACCELERATOR_CHUNK_BYTES
+@dataclass(frozen=True)
+class _Predictor:
+    """All that does not depend on the values."""
+
+    model: Snapshot
+    checker: inputs.Checker
+    most_rows: int
+    run: Any
+
+
+def _predictor(model: Layer, params: Params, x: Value) -> _Predictor:
+    return _prepared(model, own_params(model, params), jax.tree.map(lambda a: a[:0], x))
+
+
+@cached
+def _prepared(model: Layer, params: Params, x: Value) -> _Predictor:
+    checker, structure = inputs.Checker.of(model, None, params, x), jax.tree.structure(params)
+    load = workload(model, checker.example)
     # Each chunk reads every weight, so large weights want large chunks.
-    most = max(1, max(budget, 8 * load.parameter_bytes) // max(1, load.row_bytes))
-    return (
-        checker,
-        most,
-        jax.jit(lambda leaves, x, y: _chunk(model, loss, structure.unflatten(leaves), x, y)),
-    )
+    budget = max(CPU_CHUNK_BYTES if on_cpu() else ACCELERATOR_CHUNK_BYTES, 8 * load.parameter_bytes)
+    run = jax.jit(lambda leaves, x: _chunk(model, jax.tree.unflatten(structure, leaves), x))
+    return _Predictor(snapshot(model), checker, max(1, budget // max(1, load.row_bytes)), run)
 
 
-def _collected(results: Any, count: int, y: Any) -> tuple[np.ndarray, Any, Any]:
-    outputs, values = (None if a is None else np.asarray(a)[:count].copy() for a in results)
-    return outputs, values, y  # type: ignore[return-value]
-
-
-def _filled(x: np.ndarray, size: int) -> Any:
-    if len(x) == size:
-        return x
-    if inputs.on_accelerator(x):
-        return jnp.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1))
-    full = np.zeros((size, *x.shape[1:]), x.dtype)
-    full[: len(x)] = x
-    return full
-
-
-def _chunk(model: Layer, loss: Loss | None, params: Params, x: Array, y: Any) -> Any:
-    if len(x) >= FOLDING_ROWS:
+def _chunk(model: Layer, params: Params, x: Value) -> Value:
+    if count_rows(x) >= FOLDING_ROWS:
         model, params = folded(model, params)
-    outputs = accelerated(model, forward_only=True).forward(params, x)[0]
-    if loss is None:
-        return outputs, None
-    outputs = outputs.astype(jnp.float32) if outputs.dtype.itemsize < 4 else outputs
-    return outputs, loss.value(outputs, y)
+    return accelerated(model, forward_only=True).forward(params, as_value(x))[0]
+
+
+def _rows(value: Value, start: int, count: int) -> Value:
+    return jax.tree.map(lambda array: array[start : start + count], value)
+
+
+def _collected(outputs: Value, repeated: int) -> Value:
+    return jax.tree.map(lambda array: np.asarray(array)[repeated:].copy(), outputs)
+
+
+def _joined(chunks: list[Value]) -> Value:
+    if not chunks:
+        raise ValueError("there are no batches to predict")
+    return chunks[0] if len(chunks) == 1 else jax.tree.map(lambda *a: np.concatenate(a), *chunks)

@@ -3,31 +3,28 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import optax
 
-from jnn import trees
-from jnn.gradients.hooks import Rule
-from jnn.gradients.trace import traced
-from jnn.layers.base import Layer, positive
+from jnn import host
+from jnn.backprop.rule import Rule
+from jnn.core.errors import positive
+from jnn.core.layer import Layer
+from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
-from jnn.training import sharding
-from jnn.training.evaluation import evaluate
+from jnn.training import devices as placing
+from jnn.training import divergence, resuming
+from jnn.training.checkpoints import Checkpoint
+from jnn.training.epochs import Stretch, stretches, trained
 from jnn.training.history import History
-from jnn.training.job import Job, Stretch, checked_seed, prepare
-from jnn.training.loop import Program, State, compiled_advance
-from jnn.training.optimizers import Given
-from jnn.training.resume import Checkpoint, describe, describe_data
+from jnn.training.job import Job, checked_seed, prepare
+from jnn.training.loop import Loop
+from jnn.training.step import State
 from jnn.training.watch import deferred_signals, progress_bar
-from jnn.trees import Params
 
 ADAM = optax.adam(1e-3)
-
-
-class Diverged(FloatingPointError, ValueError):
-    """Training reached NaN or infinity."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +72,9 @@ def fit(
     resume: bool = False,
     progress: bool | None = None,
 ) -> Run:
-    """Train ``model`` on ``data``, which is ``(x, y)`` or an iterable of such batches.
+    """Train ``model`` on ``data``, which is ``(x, y)``, ``(x, y, weight)`` or an iterable of such.
+
+    x and y are arrays, or dicts or tuples of arrays.
 
     Args:
         params: Where to start. The default is ``model.init(jax.random.key(seed), shape)``.
@@ -92,80 +91,97 @@ def fit(
         resume: Continue from the checkpoint, if there is one.
         progress: Whether to show a bar. By default it shows on a terminal.
     """
-    mesh, seed = sharding.mesh_of(devices), checked_seed(seed)
-    job = prepare(
-        model,
-        data,
-        loss,
-        epochs,
-        batch_size,
-        shuffle,
-        params,
-        mesh,
-        rule,
-        clip,
-        frozen,
-        compute_dtype,
-    )
-    program, history = job.program(Given(optimizer), {}), History(job.epochs)
-    state, best, keeper = job.start(program, seed, {}), None, None
-    job.check_validation(validation)
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be like optax.adam(1e-3), got {optimizer!r}")
     if patience is not None and positive(patience, "patience") and validation is None:
         raise ValueError("patience watches the validation loss, so it needs validation=(x, y)")
-    if checkpoint is not None:
-        others = {"the training data": describe_data(data), "validation": describe_data(validation)}
-        chosen = {
-            "batch_size": int(batch_size),
-            "seed": seed,
-            "shuffle": shuffle,
-            "patience": patience,
-        }
-        keeper = Checkpoint(checkpoint, job, describe(job, program, state, **others, **chosen))
-        if keeper.exists(resume):
-            state, best = keeper.read(state, history)
-    elif resume:
+    if resume and checkpoint is None:
         raise ValueError("resume=True needs checkpoint=, the file to resume from")
+    mesh, seed = placing.mesh_of(devices), checked_seed(seed)
+    with placing.using(None), placing.explained(mesh):
+        job = prepare(
+            *(model, data, loss, epochs, batch_size, shuffle, params, validation),
+            mesh=mesh,
+            rule=rule,
+            clip=clip,
+            frozen=frozen,
+            compute_dtype=compute_dtype,
+        )
+        loop = job.loop(lambda: optimizer, {})
+        trainer = _Trainer(
+            job, loop, job.start(loop, seed, {}), History(job.epochs), seed, patience
+        )
+        if checkpoint is not None:
+            chosen = dict(
+                batch_size=int(batch_size),
+                seed=seed,
+                shuffle=bool(shuffle),
+                patience=patience and int(patience),
+            )
+            trainer.keep_in(
+                checkpoint, resuming.describe(job, loop, trainer.state, data, **chosen), resume
+            )
+        return trainer.train(callback, progress)
 
-    def out_of_patience() -> bool:
-        if patience is None or not history.epoch:
+
+@dataclass
+class _Trainer:
+    """What goes on between the stretches of one run: stopping, progress and checkpoints."""
+
+    job: Job
+    loop: Loop
+    state: State
+    history: History
+    seed: int
+    patience: int | None
+    best: Params | None = None
+    checkpoint: Checkpoint | None = None
+
+    def keep_in(self, path: str | Path, header: dict[str, Any], resume: bool) -> None:
+        self.checkpoint = Checkpoint(path, self.job, header)
+        if self.checkpoint.exists(resume):
+            self.state, self.best = self.checkpoint.read(self.state, self.history)
+
+    def train(self, callback: Callable[[Run], Any] | None, progress: bool | None) -> Run:
+        job, checkpoint = self.job, self.checkpoint
+        self.state = placing.place(self.state, job.mesh)
+        steps = stretches(job, self.loop, self.state, self.seed, self.history, bool(callback))
+        with (
+            deferred_signals(bool(checkpoint)) as signals,
+            progress_bar(progress, job.epochs) as show,
+        ):
+            for stretch in () if self._is_out_of_patience() else steps:
+                self.state = stretch.after
+                if not host.finite((stretch.losses, placing.local(self.state.params, job.mesh))):
+                    divergence.explain(self.loop, stretch)
+                stop = stretch.ends_epoch and self._stops_after_epoch(callback)
+                show(*_status(job, self.history, stretch))
+                is_due = checkpoint is not None and checkpoint.due(stretch.ends_epoch)
+                stop, number = placing.gathered([stop, max(signals, default=0)], job.mesh).max(0)
+                if number and not signals:  # another process was signalled
+                    signals.append(int(number))
+                if stop or number:
+                    break
+                if checkpoint and is_due:
+                    checkpoint.write(self.state, self.history, self.best)
+            if checkpoint:
+                checkpoint.write(self.state, self.history, self.best)
+        return self._run(self.best or trained(self.loop, self.state))
+
+    def _stops_after_epoch(self, callback: Callable[[Run], Any] | None) -> bool:
+        if self.patience and _best_epoch(self.history) == self.history.epoch - 1:
+            self.best = trained(self.loop, self.state)
+        answer = callback and callback(self._run(trained(self.loop, self.state)))
+        return self._is_out_of_patience() or (isinstance(answer, bool | np.bool_) and bool(answer))
+
+    def _is_out_of_patience(self) -> bool:
+        if self.patience is None or not self.history.epoch:
             return False
-        return history.epoch - 1 - _best_epoch(history) >= patience
+        return self.history.epoch - 1 - _best_epoch(self.history) >= self.patience
 
-    def so_far(params: Params) -> Run:
-        feedback = sharding.local(state.feedback, mesh)
-        return Run(params, history.columns(), seed, feedback, history.step_losses)
-
-    state = sharding.place(state, mesh) if mesh else state
-    by_epoch = validation is not None or callback is not None
-    steps = () if out_of_patience() else job.stretches(program, state, seed, history, by_epoch)
-    with (
-        deferred_signals(keeper is not None) as signals,
-        progress_bar(progress, epochs) as show,
-        sharding.explained(mesh),
-    ):
-        for stretch in steps:
-            state, stop = stretch.after, False
-            current = sharding.local(state.params, mesh)
-            if not (np.isfinite(stretch.losses).all() and trees.finite(current)):
-                _explain_divergence(job, program, stretch)
-            if stretch.ends_epoch and validation is not None:
-                history.add_scores(evaluate(model, current, validation, loss))
-                best = current if patience and _best_epoch(history) == history.epoch - 1 else best
-            if stretch.ends_epoch and by_epoch:
-                answer = callback and callback(so_far(current))
-                stop = out_of_patience() or (isinstance(answer, bool | np.bool_) and bool(answer))
-            show(*_status(job, history, stretch))
-            due = keeper is not None and keeper.due(stretch.ends_epoch)
-            stop, number = sharding.gathered([stop, max(signals, default=0)], mesh).max(0)
-            if number and not signals:  # another process was signalled
-                signals.append(int(number))
-            if stop or number:
-                break
-            if keeper and due:
-                keeper.write(state, history, best)
-        if keeper:
-            keeper.write(state, history, best)
-    return so_far(best or sharding.local(state.params, mesh))
+    def _run(self, params: Params) -> Run:
+        feedback = placing.local(self.state.feedback, self.job.mesh)
+        return Run(params, self.history.columns(), self.seed, feedback, self.history.step_losses)
 
 
 def _best_epoch(history: History) -> int:
@@ -173,28 +189,6 @@ def _best_epoch(history: History) -> int:
 
 
 def _status(job: Job, history: History, stretch: Stretch) -> tuple[float, str]:
-    done = history.epoch + len(history.open_sizes) / (job.source.steps_per_epoch or np.inf)
+    reached = history.epoch + history.open_steps / (job.source.steps_per_epoch or np.inf)
     epoch = min(history.epoch + 1, job.epochs)
-    return done, f"epoch {epoch}/{job.epochs}, loss {stretch.losses[-50:].mean():.4f}"
-
-
-def _explain_divergence(job: Job, program: Program, stretch: Stretch) -> NoReturn:
-    """Go back to the first step with a NaN or infinity, and trace it."""
-    block, first, mesh = stretch.block, stretch.first, job.mesh
-    arrays, advance = sharding.place(block[:3], mesh), compiled_advance(program, False)
-
-    def after(steps: int) -> State:
-        return sharding.local(advance(stretch.before, *arrays, first, first + steps)[0], mesh)
-
-    steps = int(np.append(np.isfinite(stretch.losses), False).argmin())
-    if steps and not trees.finite(after(steps).params):
-        steps -= 1  # the loss was finite, and that step's gradient or update was not
-    state, rows = after(steps), block.order[first + steps]
-    x, y = (np.asarray(a)[rows[rows >= 0]] for a in block[:2])
-    record = traced(job.objective, state.params, x, y, state.training(), state.feedback)
-    fault = record.first_nonfinite()
-    place = f"{fault[0]}, going {fault[1]}" if fault else "the optimizer's update"
-    raise Diverged(
-        f"training diverged at step {int(state.step) + 1}: NaN or infinity first appears in "
-        f"{place}. Lower the learning rate, scale the inputs to about 1, or clip the gradients"
-    )
+    return reached, f"epoch {epoch}/{job.epochs}, loss {stretch.losses[-50:].mean():.4f}"

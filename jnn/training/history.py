@@ -15,8 +15,12 @@ class History:
         self._shape = (*runs, epochs)
         self._columns = {"loss": np.empty(self._shape)}
         self.open_losses = np.zeros((*runs, 0))  # of the steps of the unfinished epoch
-        self.open_sizes = np.zeros(0, int)
+        self.open_sizes = np.zeros(0)  # their rows, or the sums of their rows' weights
         self.step_losses = np.zeros(0, np.float32)
+
+    @property
+    def open_steps(self) -> int:
+        return self.open_losses.shape[-1]
 
     def columns(self) -> dict[str, np.ndarray]:
         return {name: self._columns[name][..., : self.epoch] for name in sorted(self._columns)}
@@ -28,17 +32,18 @@ class History:
         """
         if losses.ndim == 1 and (room := KEPT_STEPS - len(self.step_losses)):
             self.step_losses = np.append(self.step_losses, losses[:room])
-        ends = ends + len(self.open_sizes)
-        losses = np.concatenate([self.open_losses, losses], -1)
-        sizes = np.concatenate([self.open_sizes, sizes])
-        done = ends[-1] if len(ends) else 0
-        if done:
+        ends = ends + self.open_steps
+        if self.open_steps:
+            losses = np.concatenate([self.open_losses, losses], -1)
+            sizes = np.concatenate([self.open_sizes, sizes], -1)
+        closed = ends[-1] if len(ends) else 0
+        if closed:
             starts = np.concatenate([[0], ends[:-1]])
-            sums = np.add.reduceat(losses[..., :done] * sizes[:done], starts, -1)
-            means = sums / np.add.reduceat(sizes[:done], starts)
-            self._columns["loss"][..., self.epoch : self.epoch + len(ends)] = means
+            sums = np.add.reduceat(losses[..., :closed] * sizes[..., :closed], starts, -1)
+            totals = np.maximum(np.add.reduceat(sizes[..., :closed], starts, -1), 1e-300)
+            self._columns["loss"][..., self.epoch : self.epoch + len(ends)] = sums / totals
             self.epoch += len(ends)
-        self.open_losses, self.open_sizes = losses[..., done:], sizes[done:]
+        self.open_losses, self.open_sizes = losses[..., closed:].astype(float), sizes[..., closed:]
 
     def add_scores(self, scores: Mapping[str, np.ndarray | float]) -> None:
         """Note the validation scores of the epoch that has just ended."""

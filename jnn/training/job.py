@@ -1,47 +1,42 @@
-"""Check what `fit` or `sweep` was given, and run the compiled loop in short stretches."""
+"""Check what `fit` or `sweep` was given, and make from it a loop and a first state."""
 
 import fnmatch
+import functools
 import itertools
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, ShapeDtypeStruct
 from jax.sharding import Mesh
 
-from jnn import trees
-from jnn.gradients.hooks import Rule
-from jnn.gradients.objective import Objective
-from jnn.layers.base import Layer, Shape, Wrapper, as_float, positive
-from jnn.layers.containers import parameter_shapes
-from jnn.layers.workload import workload
+from jnn.backends.fusion import on_cpu
+from jnn.backprop.objective import Batch, Objective
+from jnn.backprop.rule import Rule
+from jnn.core import trees
+from jnn.core.arrays import count_rows
+from jnn.core.checks import as_floats, check_finite, own_params
+from jnn.core.errors import positive
+from jnn.core.layer import Layer
+from jnn.core.reuse import Snapshot, snapshot
+from jnn.core.shapes import parameter_shapes, shapes_of
+from jnn.core.trees import Params
 from jnn.losses import Loss
 from jnn.memory import aligned
-from jnn.training import data as inputs
-from jnn.training import sharding
-from jnn.training.batches import Arrays, Block, Stream, prefetched
-from jnn.training.history import History
-from jnn.training.loop import Program, State, compiled_advance, compiled_start
-from jnn.training.optimizers import recognised
-from jnn.trees import Params
+from jnn.training import devices, inputs
+from jnn.training.batches import Arrays, Stream
+from jnn.training.loop import Loop
+from jnn.training.optimizers import driven
+from jnn.training.step import State, Step
+from jnn.training.users_code import check_statistics, traced_digests
+from jnn.training.workload import workload
 
-STRETCH_SECONDS = 0.5
-"""How long the compiled loop runs before Ctrl-C, the progress bar and checkpoints get a turn."""
 MOST_EPOCHS = 10_000_000
-
-
-class Stretch(NamedTuple):
-    """Some steps just taken."""
-
-    before: State
-    after: State
-    block: Block
-    first: int
-    losses: np.ndarray
-    ends_epoch: bool
+LIGHT_PRODUCTS, LIGHT_STEPS = 20_000_000, 256
+"""An epoch of no more multiplications and steps than these is over in a moment."""
 
 
 @dataclass(frozen=True)
@@ -52,70 +47,60 @@ class Job:
     objective: Objective
     checker: inputs.Checker
     source: Arrays | Stream
+    validation: Any
     epochs: int
     params: Params | None
+    shapes: Params  # and types, of the parameters
     mesh: Mesh | None
+    digests: dict[str, str]  # of what the user's own layers, loss and rule compute
 
-    def program(self, build: Callable[..., Any], settings: Params) -> Program:
-        shapes = trees.select(
-            parameter_shapes(self.model, self.checker.shape), self.objective.trains
+    def loop(self, build: Callable[..., Any], settings: Params) -> Loop:
+        still = frozenset(itertools.filterfalse(self.objective.trains, trees.flatten(self.shapes)))
+        optimizer = driven(build, settings, self.shapes, still)
+        program = Snapshot((self.model, self.objective)), tuple(self.digests.items()), optimizer
+        is_cpu = self.mesh.devices.flat[0].platform == "cpu" if self.mesh else on_cpu()
+        return Loop(Step(self.objective, optimizer), program, self.mesh, is_cpu)
+
+    def start(self, loop: Loop, seeds: Any, settings: Params) -> State:
+        leaves, structure = jax.tree.flatten(self.checker.example)
+        start = _Start(self.model, loop, structure, tuple(leaves), self.checker.dtype)
+        return _compiled_start(start, np.uint32(seeds), self.params, settings)
+
+
+@dataclass(frozen=True)
+class _Start:
+    model: Layer = field(compare=False)
+    loop: Loop
+    structure: Any
+    leaves: tuple[ShapeDtypeStruct, ...]
+    dtype: Any
+
+    def __call__(self, seed: Array, params: Params | None, settings: Params) -> State:
+        key, step, example = (
+            jax.random.key(seed),
+            self.loop.step,
+            jax.tree.unflatten(self.structure, self.leaves),
         )
-        weights = jax.tree.map(lambda s: jax.ShapeDtypeStruct(s.shape, self.checker.dtype), shapes)
-        optimizer = recognised(build, settings, weights)
-        return Program(self.objective, optimizer, self.source.padded, self.mesh)
+        params = self.model.init(key, shapes_of(example)) if params is None else params
+        params = jax.tree.map(lambda leaf: jnp.asarray(leaf, self.dtype), params)
+        rule, rule_key = step.objective.rule, jax.random.fold_in(key, 1)
+        state = State(
+            params,
+            step.optimizer.init(settings, params),
+            jnp.int32(0),
+            jax.random.key_data(jax.random.fold_in(key, 2)),
+            rule.feedback(rule_key, self.model, example) if rule else {},
+            settings,
+        )
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jax.typeof(leaf).dtype), state)
 
-    def start(self, program: Program, seeds: Any, settings: Params) -> State:
-        shape, dtype = self.checker.shape, self.checker.dtype
-        start = compiled_start(program, self.model, shape, dtype, np.ndim(seeds) > 0)
-        return start(np.uint32(seeds), self.params, settings)
 
-    def check_validation(self, validation: Any) -> None:
-        """Find a mistake in the validation data now, not after an epoch."""
-        if inputs.is_pair(validation):
-            try:
-                x, y = inputs.unpack(validation)
-                self.checker.inputs(x[:1] if inputs.stays_on_host(x) else x)
-                self.checker.targets(y, len(x))
-            except ValueError as error:
-                raise ValueError(f"in the validation data, {error}") from None
-        elif isinstance(validation, Iterator) or not isinstance(validation, Iterable | None):
-            raise ValueError(
-                "validation must be (x, y), or batches that can be read again each epoch; "
-                f"got a {type(validation).__name__}"
-            )
-
-    def first_steps(self, runs: int) -> int:
-        """A guess, on the safe side, at the steps that fit in a stretch."""
-        if self.mesh:
-            return 1  # nothing tells how long an exchange between the devices takes
-        load = workload(self.model, self.checker.shape)
-        work = load.row_products * self.source.width + 10 * load.parameter_bytes  # the update too
-        return max(1, int(2e9 / (runs * (work + 1e4))))
-
-    def stretches(
-        self, program: Program, state: State, seeds: Any, history: History, by_epoch: bool
-    ) -> Iterator[Stretch]:
-        """Train from where ``history`` ends. With ``by_epoch``, a stretch ends with each epoch."""
-        advance = compiled_advance(program, np.ndim(seeds) > 0)
-        steps, epochs = self.first_steps(np.size(seeds)), range(history.epoch, self.epochs)
-        for block in prefetched(self.source.blocks(seeds, epochs, len(history.open_sizes))):
-            x, y, order = sharding.place(block[:3], self.mesh) if self.mesh else block[:3]
-            x, y = (a if isinstance(a, jax.Array) else jax.device_put(a) for a in (x, y))
-            first = 0
-            while first < len(block.sizes):
-                last = min(first + steps, len(block.sizes))
-                ends = block.ends[slice(*np.searchsorted(block.ends, [first, last], "right"))]
-                if by_epoch and len(ends):
-                    last, ends = int(ends[0]), ends[:1]
-                began = time.perf_counter()
-                after, losses = advance(state, x, y, order, first, last)
-                losses = np.asarray(losses.addressable_data(0) if self.mesh else losses)
-                seconds = sharding.gathered([time.perf_counter() - began], self.mesh).max()
-                steps = max(1, min(8 * steps, int((last - first) * STRETCH_SECONDS / seconds)))
-                losses = losses[..., first:last]
-                history.add_steps(losses, block.sizes[first:last], ends - first)
-                yield Stretch(state, after, block, first, losses, last in ends[-1:])
-                state, first = after, last
+# This runs once, and optimising its random number generators would take seconds.
+@functools.partial(
+    jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0}
+)
+def _compiled_start(start: _Start, *arguments: Any) -> State:
+    return (jax.vmap(start, (0, None, 0)) if start.loop.is_mapped else start)(*arguments)
 
 
 def prepare(
@@ -126,6 +111,8 @@ def prepare(
     batch_size: int,
     shuffle: bool,
     params: Params | None,
+    validation: Any = None,
+    *,
     mesh: Mesh | None = None,
     rule: Rule | None = None,
     clip: float | None = None,
@@ -135,49 +122,46 @@ def prepare(
     Objective(model, loss)  # refuses what is no model or no loss
     if positive(epochs, "epochs", least=0) > MOST_EPOCHS:
         raise ValueError(f"epochs must be at most {MOST_EPOCHS:,}, got {epochs:,}")
-    batch_size, multiple = positive(batch_size, "batch_size"), mesh.size if mesh else 1
-    batches = None if inputs.is_pair(data) else iter(data)
-    first = data if batches is None else next(batches, None)
-    x, y = inputs.unpack(first)
-    shape = inputs.example_shape(model, x.shape)
-    if params is None:
-        dtype = jax.dtypes.canonicalize_dtype(np.float32 if x.dtype == np.float32 else float)
-    else:
-        params = trees.unflatten({k: as_float(v) for k, v in trees.flatten(params).items()})
-        dtype = inputs.checked_dtype(model, params, shape)
-        if broken := [
-            path for path, leaf in trees.flatten(params).items() if not trees.finite(leaf)
-        ]:
-            raise ValueError(f"params holds NaN or infinity in {', '.join(broken)}")
-    checker = inputs.Checker(model, loss, shape, dtype)
+    batches = None if inputs.is_arrays(data) else iter(data)
+    first = inputs.unpack(data if batches is None else next(batches, None))
+    if params is not None:
+        params = as_floats(own_params(model, devices.from_any_mesh(params)))
+        check_finite(params)
+    checker = inputs.Checker.of(model, loss, params, first.x)
+    shapes = parameter_shapes(model, checker.example) if params is None else params
+    shapes = jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape, checker.dtype), shapes)
+    objective = Objective(
+        model, loss, rule, clip, _float_type(compute_dtype), _frozen(shapes, frozen)
+    )
 
-    batch_size = len(x) if batches else min(batch_size, len(x))
-    width = -(-batch_size // multiple) * multiple
-    source: Arrays | Stream
-    if batches:
-        if batches is data and epochs > 1:
-            raise ValueError(
-                "a generator can be read only once, so it cannot serve several epochs: "
-                "pass a list, a data loader or another object that starts anew"
-            )
-        source = Stream(itertools.chain([first], batches), data, checker, width, multiple)
-    elif inputs.stays_on_host(x):
-        source = Arrays(x, checker.targets(y, len(x)), batch_size, width, shuffle, checker)
-    else:
-        x, y = checker.batch((x, y), 0)
-        if isinstance(x, np.ndarray) and jax.default_backend() == "cpu":
-            x = aligned(x)
-        x, y = sharding.place((x, y), mesh)
-        source = Arrays(x, y, batch_size, width, shuffle)
-
-    compute_dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
-    if compute_dtype is not None and not jnp.issubdtype(compute_dtype, jnp.floating):
+    paths, rows = trees.flatten(shapes), count_rows(first)
+    has_statistics = any(trees.is_statistic(p) and p not in objective.frozen for p in paths)
+    batch_size = min(positive(batch_size, "batch_size"), rows) if batches is None else rows
+    if first.weight is not None and (batch_size == 1 < rows or not (batches or first.weight.any())):
         raise ValueError(
-            f"compute_dtype must be a float type such as bfloat16, got {compute_dtype}"
+            "weights count within a batch, so they need batches of two or more rows, "
+            "and a row whose weight is above 0"
         )
-    still = _frozen_paths(model, shape, frozen)
-    objective = Objective(_at_rest(model, still), loss, rule, clip, compute_dtype, still)
-    return Job(model, objective, checker, source, int(epochs), params, mesh)
+    source: Arrays | Stream
+    if batches is None:
+        source = _arrays(first, checker, mesh, batch_size, shuffle, has_statistics)
+    elif batches is data and epochs > 1:
+        raise ValueError(
+            "a generator can be read only once, so it cannot serve several epochs: "
+            "pass a list, a data loader or another object that starts anew"
+        )
+    else:
+        source = Stream(jax.tree.map(np.array, first), batches, data, checker, has_statistics)
+    _check_validation(checker, validation)
+
+    digests = {}
+    if snapshot(objective).has_users_code:
+        batch = checker.batch(jax.tree.map(lambda array: array[:batch_size], first))
+        check_statistics(objective, shapes, batch)
+        digests = traced_digests(model, objective, shapes, batch)
+    return Job(
+        model, objective, checker, source, validation, int(epochs), params, shapes, mesh, digests
+    )
 
 
 def checked_seed(seed: int) -> int:
@@ -186,8 +170,48 @@ def checked_seed(seed: int) -> int:
     return int(seed)
 
 
-def _frozen_paths(model: Layer, shape: Shape, names: Sequence[str]) -> frozenset[str]:
-    paths, frozen = list(trees.flatten(parameter_shapes(model, shape))), set()
+def _arrays(
+    data: Batch,
+    checker: inputs.Checker,
+    mesh: Mesh | None,
+    size: int,
+    shuffle: bool,
+    has_statistics: bool,
+) -> Arrays:
+    data, rows = checker.all_but_inputs(data), count_rows(data)
+    if inputs.stays_on_host(data.x):
+        return Arrays(jax.tree.map(np.asarray, data), size, shuffle, has_statistics, False, checker)
+    x = checker.inputs(data.x)
+    x = jax.tree.map(lambda a: aligned(a) if isinstance(a, np.ndarray) and on_cpu() else a, x)
+    products = rows * workload(checker.model, checker.example).row_products
+    is_light = products <= LIGHT_PRODUCTS and rows // size <= LIGHT_STEPS
+    return Arrays(devices.place(data._replace(x=x), mesh), size, shuffle, has_statistics, is_light)
+
+
+def _check_validation(checker: inputs.Checker, validation: Any) -> None:
+    """Find a mistake in the validation data now, not after an epoch."""
+    try:
+        if inputs.is_arrays(validation):
+            x = checker.all_but_inputs(inputs.unpack(validation)).x
+            checker.inputs(jax.tree.map(lambda a: a[:1], x) if inputs.stays_on_host(x) else x)
+            return
+    except ValueError as error:
+        raise ValueError(f"in the validation data, {error}") from None
+    if isinstance(validation, Iterator) or not isinstance(validation, Iterable | None):
+        raise ValueError(
+            "validation must be (x, y), or batches that can be read again each epoch; "
+            f"got a {type(validation).__name__}"
+        )
+
+
+def _float_type(dtype: Any) -> np.dtype | None:
+    if dtype is not None and not jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+        raise ValueError(f"compute_dtype must be a float type such as bfloat16, got {dtype}")
+    return None if dtype is None else jnp.dtype(dtype)
+
+
+def _frozen(params: Params, names: Sequence[str]) -> frozenset[str]:
+    paths, frozen = list(trees.flatten(params)), set()
     for name in [names] if isinstance(names, str) else names:
         found = fnmatch.filter(paths, name) + fnmatch.filter(paths, f"{name}/*")
         if not found:
@@ -198,17 +222,3 @@ def _frozen_paths(model: Layer, shape: Shape, names: Sequence[str]) -> frozenset
             "there is nothing to train: the model has no parameters that are not frozen"
         )
     return frozenset(frozen)
-
-
-class _AtRest(Wrapper):
-    """A layer whose statistics are frozen uses them in training too."""
-
-    def __post_init__(self) -> None:
-        self.__dict__.update(name=self.layer.name)
-
-
-def _at_rest(model: Layer, frozen: frozenset[str]) -> Layer:
-    resting = {p.rpartition(trees.RUNNING)[0].rstrip("/") for p in frozen if trees.is_statistic(p)}
-    if not resting:
-        return model
-    return model.map(lambda path, layer: _AtRest(layer) if path in resting else layer)

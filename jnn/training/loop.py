@@ -1,150 +1,114 @@
-"""The compiled loop. A sweep is `jax.vmap` of it, and several devices share each of its steps."""
+"""The compiled loop around the step. A sweep is `jax.vmap` of it."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jnn import trees
-from jnn.gradients.objective import Objective
-from jnn.layers.base import Layer, Shape, Training
-from jnn.training.optimizers import Optimizer
-from jnn.training.sharding import over_devices
-from jnn.trees import Params
+from jnn.backprop.objective import Batch
+from jnn.training import devices
+from jnn.training.batches import Block
+from jnn.training.step import State, Step
 
-
-class State(NamedTuple):
-    """All that a run carries from one step to the next."""
-
-    params: Params
-    optimizer: Any
-    step: Array
-    key: Array  # as key data; each step's key is this one folded with the step
-    feedback: Params  # the learning rule's
-    settings: Params  # the optimizer's, in a sweep
-
-    def training(self) -> Training:
-        return Training(jax.random.fold_in(jax.random.wrap_key_data(self.key), self.step))
+FIXED_LAPS = 32
+"""The length of the loop on a GPU or TPU, where a length known only at run time would make the
+device wait for the host after each step. Fewer laps than this are run one at a time."""
 
 
 @dataclass(frozen=True)
-class Program:
-    """All that is fixed when the loop is compiled."""
+class Loop:
+    """Two loops are equal only if they compile to the same program."""
 
-    objective: Objective
-    optimizer: Optimizer
-    padded: bool
-    mesh: Mesh | None = None
+    step: Step = field(compare=False)
+    program: Hashable
+    mesh: Mesh | None
+    on_cpu: bool
+    is_mapped: bool = False  # over the runs of a sweep
 
-    def start(
-        self, model: Layer, shape: Shape, dtype: Any, seed: Array, params: Any, settings: Params
-    ) -> State:
-        key, rule = jax.random.key(seed), self.objective.rule
-        if params is None:
-            params = model.init(key, shape)
-        params = jax.tree.map(lambda leaf: leaf.astype(dtype), params)
-        optimizer = self.optimizer.init(settings, trees.select(params, self.objective.trains))
-        feedback = rule.feedback(jax.random.fold_in(key, 1), model, shape) if rule else {}
-        step_key = jax.random.key_data(jax.random.fold_in(key, 2))
-        state = State(params, optimizer, jnp.int32(0), step_key, feedback, settings)
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+    def run(self, state: State, block: Block, first: int, last: int) -> tuple[State, np.ndarray]:
+        """Train on the laps ``block.order[first:last]``. Returns the state, and each step's loss."""
+        whole, rest = divmod(last - first, FIXED_LAPS)
+        losses = []
+        with devices.using(self.mesh):
+            for count in [last - first] if self.on_cpu else [FIXED_LAPS] * whole + [1] * rest:
+                compiled = _of_any_length if self.on_cpu else _of_fixed_length
+                state, own = compiled(
+                    self, block.sizes, count, state, block.data, block.order, first
+                )
+                losses.append((own, count))
+                first += count
+        each = np.concatenate([devices.to_host(a)[..., :n, :] for a, n in losses], -2)
+        return state, each.reshape(*each.shape[:-2], -1)
 
     def advance(
-        self, state: State, x: Array, y: Array, order: Array, first: Array, last: Array
+        self,
+        sizes: tuple[int, ...],
+        count: Any,
+        state: State,
+        data: Batch,
+        order: Array,
+        first: Any,
     ) -> tuple[State, Array]:
-        """Take the steps ``order[first:last]``. Returns the state, and the steps' losses."""
-
         def carried(state: State) -> State:
             # A CPU updates a narrow matrix faster as one long row, unless the batch is one row,
             # whose outer product fuses into the update.
-            if jax.default_backend() != "cpu" or order.shape[1] == 1:
+            if not self.on_cpu or sizes[0] == 1:
                 return state
             return jax.tree.map(lambda a: a.ravel() if _is_narrow(a) else a, state)
 
         def shaped(flat: State) -> State:
             return jax.tree.map(lambda a, like: a.reshape(like.shape), flat, state)
 
-        def body(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
-            rows = lax.dynamic_index_in_dim(order, i, keepdims=False, allow_negative_indices=False)
-            # Without the barrier all of ``order`` counts against compiling a tiny loop whole.
-            after, loss = self.step(shaped(carry[0]), x, y, lax.optimization_barrier(rows))
-            loss = loss.astype(carry[1].dtype)
+        def lap(i: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+            rows = lax.dynamic_index_in_dim(
+                order, first + i, 0, False, allow_negative_indices=False
+            )
+            # XLA compiles a loop as a single function, which is far faster for a tiny model, only
+            # if it reads few bytes. The barrier stops it from counting the whole table as read.
+            rows = lax.optimization_barrier(rows) if self.on_cpu else rows
+            after, own = self._lap(shaped(carry[0]), data, rows, sizes)
             return carried(after), lax.dynamic_update_index_in_dim(
-                carry[1], loss, i, 0, allow_negative_indices=False
+                carry[1], own.astype(carry[1].dtype), i, 0, allow_negative_indices=False
             )
 
-        losses = jnp.zeros(len(order), jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
-        after, losses = lax.fori_loop(first, last, body, (carried(state), losses))
-        return shaped(after), losses
+        dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(state.params))
+        losses = jnp.zeros((count if isinstance(count, int) else len(order), len(sizes)), dtype)
+        after, losses = lax.fori_loop(0, count, lap, (carried(state), losses))
+        return devices.whole_on_each((shaped(after), losses), self.mesh)
 
-    def step(self, state: State, x: Array, y: Array, rows: Array) -> tuple[State, Array]:
-        """Train on ``x[rows]``. A row of -1 is padding: a copy of the first, with no share."""
-        real = shares = None
-        if self.padded:
-            real = rows >= 0
-            rows = jnp.where(real, rows, rows[0])
-            shares = real.astype(float) / real.sum().astype(float)
-        elif self.mesh is not None:
-            shares = jnp.full(len(rows), 1 / len(rows))
+    def _lap(self, state: State, data: Batch, rows: Array, sizes: tuple[int, ...]) -> Any:
+        """Take a step for each size. All are equal but the last."""
 
-        def part(shared: Any, own: Any, first_row: Any, axis: str | None) -> Any:
-            (state, x, y), (rows, real, shares) = shared, own
-            real = jnp.ones(len(rows), bool) if axis and real is None else real
-            training = Training(state.training().key, first_row, real, axis)
-            x, y = (_take(array, rows) for array in (x, y))
-            loss, grads, running = self.objective.gradient(
-                state.params, x, y, training, state.feedback, shares
-            )
-            return (loss, trees.select(grads, self.objective.trains)), running
+        def step(state: State, rows: Array) -> tuple[State, Array]:
+            return self.step(state, devices.shared_out(take(data, rows), self.mesh))
 
-        def gradient(weights: Params) -> Any:
-            shared = state._replace(params=trees.merge(state.params, weights), optimizer=None), x, y
-            return over_devices(part, self.mesh, shared, (rows, real, shares))
+        losses = []
+        if len(sizes) > 1:
+            state, before = lax.scan(step, state, rows[: -sizes[-1]].reshape(-1, sizes[0]))
+            losses.append(before)
+        state, last = step(state, rows[-sizes[-1] :])
+        return state, jnp.concatenate([*losses, last[None]])
 
-        weights = trees.select(state.params, self.objective.trains)
-        (loss, grads), running = gradient(weights)
-        weights, optimizer = self.optimizer.step(
-            state.settings, state.optimizer, weights, grads, loss, _loss_of(gradient)
-        )
-        running = trees.select(running, lambda path: path not in self.objective.frozen)
-        params = trees.merge(trees.merge(state.params, weights), running)
-        optimizer = trees.cast_like(optimizer, state.optimizer)
-        return state._replace(params=params, optimizer=optimizer, step=state.step + 1), loss
+
+def take(data: Batch, rows: Array) -> Batch:
+    options: Any = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    return jax.tree.map(lambda array: array.at[rows].get(**options), data)
+
+
+def _advance(loop: Loop, sizes: tuple[int, ...], count: Any, *arrays: Any) -> tuple[State, Array]:
+    advance = functools.partial(loop.advance, sizes, count)
+    return (jax.vmap(advance, (0, None, 0, None)) if loop.is_mapped else advance)(*arrays)
+
+
+_of_any_length = jax.jit(_advance, static_argnums=(0, 1))
+_of_fixed_length = jax.jit(_advance, static_argnums=(0, 1, 2))
 
 
 def _is_narrow(leaf: Array) -> bool:
     return leaf.ndim == 2 and leaf.shape[1] < 64 <= leaf.shape[0]
-
-
-def _take(array: Array, rows: Array) -> Array:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def _loss_of(gradient: Callable[[Params], Any]) -> Callable[[Params], Array]:
-    """The loss as a line search wants it: a function whose `jax.grad` is the hand-coded one."""
-    loss = jax.custom_vjp(lambda weights: gradient(weights)[0][0])
-    loss.defvjp(
-        lambda weights: gradient(weights)[0],
-        lambda grads, dloss: (jax.tree.map(lambda g: g * dloss, grads),),
-    )
-    return loss
-
-
-@functools.lru_cache(maxsize=64)
-def compiled_start(program: Program, model: Layer, shape: Shape, dtype: Any, many: bool) -> Any:
-    start = functools.partial(program.start, model, shape, dtype)
-    # This runs once, and optimising its random number generators would take seconds.
-    quickly = {"xla_backend_optimization_level": 0}
-    return jax.jit(jax.vmap(start, (0, None, 0)) if many else start, compiler_options=quickly)
-
-
-@functools.lru_cache(maxsize=64)
-def compiled_advance(program: Program, many: bool) -> Any:
-    return jax.jit(
-        jax.vmap(program.advance, (0, None, None, 0, None, None)) if many else program.advance
-    )

@@ -1,9 +1,9 @@
-"""Use any Optax optimizer, and tell when two are the same."""
+"""Drive any Optax optimizer, or say at once why not."""
 
 import functools
-import hashlib
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,84 +11,156 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jnn.trees import Params
+from jnn.core import trees
+from jnn.core.reuse import calls_python, digest
+from jnn.core.trees import Params
+
+EXTRAS = ("value", "grad", "value_fn"), ("obj_fn",), ("grad_fn",), ()
+"""What an ``update`` may ask for, by name. Some refuse all that they do not need."""
+REFUSED = {
+    "differentially_private_aggregate": "needs each example's gradient. Use clip= with "
+    "optax.add_noise, or jnn.per_example_grads in a loop of your own",
+    "lookahead": "keeps two sets of parameters. Use jnn.value_and_grad in a loop of your own",
+}
+"""By the name of Optax's function."""
+
+
+class _Refused(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """Builds an Optax optimizer from settings, which in a sweep are traced. Equal by ``key``."""
+    """Builds an Optax optimizer from settings, which in a sweep are traced."""
 
     build: Callable[..., optax.GradientTransformation] = field(compare=False)
-    key: Any
+    still: frozenset[str]  # the paths of the frozen parameters and of the statistics
+    is_shown_all: bool = False  # those too, with gradients of zero, for a mask that lists them
+    extras: tuple[str, ...] = ()
+    program: str = ""  # the digest of what it computes
+    callbacks: Any = None  # if it calls Python, which no digest shows: something unique
 
-    def init(self, settings: Params, weights: Params) -> Any:
-        return self.build(**settings).init(weights)
+    def init(self, settings: Params, params: Params) -> Any:
+        return self.build(**settings).init(self._shown(params))
 
-    def step(
+    def update(
         self,
         settings: Params,
         state: Any,
-        weights: Params,
+        params: Params,
+        loss: Array,
         grads: Params,
-        value: Array,
-        value_fn: Callable[[Params], Array],
+        gradient: Any,
     ) -> tuple[Params, Any]:
-        """Return the new weights and state. Line searches and plateau schedules use the loss."""
-        optimizer = optax.with_extra_args_support(self.build(**settings))
-        updates, new = optimizer.update(
-            grads, state, weights, value=value, grad=grads, value_fn=value_fn
+        """Return the new parameters and state. ``gradient`` gives the loss and its gradient anew."""
+
+        def at(shown: Params) -> tuple[Array, Params]:
+            value, grads, _ = gradient(trees.merge(params, shown))
+            return value, self._without_still(grads)
+
+        shown, grads = self._shown(params), self._without_still(grads)
+        updates, new = optax.with_extra_args_support(self.build(**settings)).update(
+            grads, state, shown, **_offered(self.extras, loss, grads, at)
         )
-        return optax.apply_updates(weights, updates), new
+        moved = trees.select(optax.apply_updates(shown, updates), lambda p: p not in self.still)
+        return trees.merge(params, moved), trees.cast_like(new, state)
+
+    def for_evaluation(self, state: Any, params: Params) -> Params:
+        """A schedule-free optimizer trains at one point, and is to be evaluated at another."""
+        for part in schedule_free_parts(state):
+            # Under a mask, z has no array where another optimizer is in charge.
+            averaged = {p: z for p, z in trees.flatten(part.z).items() if hasattr(z, "shape")}
+            own = {path: trees.flatten(params)[path] for path in averaged if path not in self.still}
+            part = part._replace(z={path: averaged[path] for path in own})
+            own = trees.cast_like(optax.contrib.schedule_free_eval_params(part, own), own)
+            params = trees.merge(params, trees.unflatten(own))
+        return params
+
+    def _shown(self, params: Params) -> Params:
+        return params if self.is_shown_all else trees.select(params, lambda p: p not in self.still)
+
+    def _without_still(self, grads: Params) -> Params:
+        zeros = trees.zeros_like(trees.select(grads, self.still.__contains__))
+        return self._shown(trees.merge(grads, zeros))
 
 
-def recognised(build: Callable[..., Any], settings: Params, weights: Params) -> Optimizer:
-    """Key an optimizer by the program that it computes.
+def driven(
+    build: Callable[..., Any], settings: Params, params: Params, still: frozenset[str]
+) -> Optimizer:
+    """Find how an optimizer wants to be called, by tracing it; and note what it computes.
 
     Each call of ``optax.adam(1e-3)`` makes new functions, and `jax.jit` would compile for each.
     """
-    leaves, structure = jax.tree.flatten((settings, weights))
-    return _recognised(build, structure, tuple(jax.typeof(leaf) for leaf in leaves))
+    errors = []
+    for is_shown_all, extras in itertools.product((False, True), EXTRAS):
+        optimizer = Optimizer(build, still, is_shown_all, extras)
+
+        def first_step(
+            settings: Params, params: Params, grads: Params, own: Any = optimizer
+        ) -> Any:
+            _refuse_known(build(**settings).update)
+            state = own.init(settings, params)
+            return state, own.update(settings, state, params, _bowl(params)[0], grads, _bowl)
+
+        try:
+            program = jax.make_jaxpr(first_step)(settings, params, params)
+        except _Refused:
+            raise
+        except Exception as error:
+            errors.append(error)
+            continue
+        callbacks = object() if calls_python(program) else None
+        return replace(optimizer, program=digest(program), callbacks=callbacks)
+    reason = f"{type(errors[0]).__name__}: {errors[0]}"
+    raise ValueError(f"fit cannot use this optimizer. Its first step raises {reason}") from errors[
+        0
+    ]
 
 
-@functools.lru_cache(maxsize=64)
-def _recognised(build: Callable[..., Any], structure: Any, leaves: tuple[Any, ...]) -> Optimizer:
-    optimizer = Optimizer(build, build)
-
-    def program(settings: Params, weights: Params, grads: Params, value: Array) -> Any:
-        state = optimizer.init(settings, weights)
-        unknown = jax.lax.optimization_barrier(state)
-        return state, optimizer.step(settings, unknown, weights, grads, value, _squares)
-
-    settings, weights = structure.unflatten(
-        [jax.ShapeDtypeStruct(a.shape, a.dtype) for a in leaves]
-    )
-    text = jax.jit(program).lower(settings, weights, weights, 0.0).as_text()
-    if "callback" in text:  # calls Python, which the text does not show
-        return optimizer
-    return Optimizer(build, hashlib.sha256(text.encode()).digest())
+def _offered(extras: tuple[str, ...], loss: Array, grads: Params, at: Any) -> dict[str, Any]:
+    """The optimizer takes `jax.grad` of the function offered, and gets the hand-coded gradient."""
+    function = jax.custom_vjp(lambda shown: at(shown)[0])
+    function.defvjp(at, lambda grads, scale: (jax.tree.map(lambda g: g * scale, grads),))
+    offered = {"value": loss, "grad": grads, "value_fn": function, "obj_fn": function}
+    offered["grad_fn"] = lambda shown, _: at(shown)[1]
+    return {name: offered[name] for name in extras}
 
 
-@dataclass(frozen=True)
-class Given:
-    """The ``build`` of an optimizer that is built already."""
+def _refuse_known(function: Any, depth: int = 0) -> None:
+    """Look through the functions that a chain or a wrapper holds."""
+    name = getattr(function, "__qualname__", "").partition(".")[0]
+    if name in REFUSED and function.__module__.startswith("optax"):
+        raise _Refused(f"fit cannot use optax's {name}, which {REFUSED[name]}")
+    for cell in getattr(function, "__closure__", None) or () if depth < 6 else ():
+        held = cell.cell_contents
+        for inner in held if isinstance(held, tuple) else [held]:
+            _refuse_known(inner, depth + 1)
 
-    optimizer: optax.GradientTransformation
 
-    def __post_init__(self) -> None:
-        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
-            raise TypeError(f"optimizer must be like optax.adam(1e-3), got {self.optimizer!r}")
+def schedule_free_parts(state: Any) -> list[Any]:
+    kind = optax.contrib.ScheduleFreeState
+    leaves = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
-    def __call__(self) -> optax.GradientTransformation:
-        return self.optimizer
+
+def _bowl(params: Params) -> tuple[Array, Params, Params]:
+    """A stand-in for the model's loss and gradient: the sum of squares."""
+    value = sum(((w * w).sum() for w in jax.tree.leaves(params)), start=jnp.zeros(()))
+    return value, jax.tree.map(lambda w: 2 * w, params), {}
+
+
+def signature(optimizer: Optimizer, params: Params) -> list[float] | None:
+    """Measure how far an optimizer moves, at several places in its schedule, for set gradients.
+
+    Unlike its digest, this stays the same in another version of JAX. One that calls Python, as to
+    log its gradients, must see no invented ones, and has no signature.
+    """
+    return None if optimizer.callbacks else _signature(optimizer, params).tolist()
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def signature(optimizer: Optimizer, weights: Params) -> Array:
-    """Measure how far an optimizer moves, at several places in its schedule, for set gradients.
-
-    Unlike its program's text, this stays the same on another device or version of JAX.
-    """
-    ones = jax.tree.map(jnp.ones_like, weights)
+def _signature(optimizer: Optimizer, params: Params) -> Array:
+    ones = jax.tree.map(jnp.ones_like, optimizer._shown(params))
     transform = optax.with_extra_args_support(optimizer.build())
 
     def probe(state: Any, case: tuple[Array, Array]) -> tuple[Any, Array]:
@@ -97,15 +169,11 @@ def signature(optimizer: Optimizer, weights: Params) -> Array:
             lambda s: jnp.full_like(s, count) if s.dtype == jnp.int32 and not s.ndim else s, state
         )
         grads = jax.tree.map(lambda one: one * size.astype(one.dtype), ones)
-        updates, state = transform.update(
-            grads, state, ones, value=_squares(ones), grad=grads, value_fn=_squares
-        )
-        return state, jnp.stack([u.astype(jnp.float32).mean() for u in jax.tree.leaves(updates)])
+        offered = _offered(optimizer.extras, _bowl(ones)[0], grads, lambda w: _bowl(w)[:2])
+        updates, new = transform.update(grads, state, ones, **offered)
+        means = jnp.stack([u.astype(jnp.float32).mean() for u in jax.tree.leaves(updates)])
+        return trees.cast_like(new, state), means
 
     counts = jnp.array([1, 2, 3, 10, 30, 100, 300, 1000, 10**4, 10**5])
     sizes = jnp.array([0, 1e-8, 1, 0.5, 2, 0.1, 1, 0.3, 100, 1])
     return jax.lax.scan(probe, transform.init(ones), (counts, sizes))[1].sum(1)
-
-
-def _squares(weights: Params) -> Array:
-    return sum(((w * w).sum() for w in jax.tree.leaves(weights)), start=jnp.zeros(()))

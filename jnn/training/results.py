@@ -1,15 +1,17 @@
 """What a sweep found."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from jnn.backprop.objective import up_to_loss
+from jnn.core.layer import Layer
 from jnn.files import write_csv
-from jnn.gradients.objective import up_to_loss
-from jnn.layers.base import Layer
 from jnn.losses import Loss, binary_cross_entropy, cross_entropy
 from jnn.text import table
 from jnn.training.evaluation import predict, probabilities
@@ -80,7 +82,8 @@ class Sweep:
         outputs = (predict(up_to_loss(self.model, self.loss), run.params, x) for run in runs)
         if self.loss in (cross_entropy, binary_cross_entropy):
             outputs = (probabilities(logits, self.loss) for logits in outputs)
-        return sum(outputs, start=np.zeros(())) / len(runs)
+        total = functools.reduce(lambda *both: jax.tree.map(np.add, *both), outputs)
+        return jax.tree.map(lambda sums: sums.astype(float) / len(runs), total)
 
     def summary(self) -> list[dict[str, Any]]:
         """For each setting, the mean and spread of each score after the last epoch."""

@@ -1,12 +1,13 @@
 """Many runs of the one loop: seeds crossed with a grid of optimizer settings."""
 
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -14,20 +15,22 @@ import jax
 import numpy as np
 import optax
 
-from jnn import trees
-from jnn.layers.base import Layer
-from jnn.layers.workload import workload
+from jnn import host
+from jnn.core.layer import Layer
+from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
-from jnn.training import data as inputs
+from jnn.training import devices as placing
+from jnn.training import inputs
 from jnn.training.batches import Arrays
-from jnn.training.evaluation import evaluate
+from jnn.training.epochs import stretches, trained
 from jnn.training.fit import Run
 from jnn.training.history import History
 from jnn.training.job import Job, checked_seed, prepare
-from jnn.training.loop import Program, State, compiled_advance
+from jnn.training.loop import Loop
 from jnn.training.results import Sweep
+from jnn.training.step import State
 from jnn.training.watch import progress_bar
-from jnn.trees import Params
+from jnn.training.workload import workload
 
 MOST_RUNS = 100_000
 GROUP_BYTES = 1 << 30
@@ -36,6 +39,14 @@ SMALL_STEP = 20_000
 """Steps with fewer multiplications are mostly overhead, which mapping always shares."""
 WORTH_TIMING = 10
 """Mapping is timed against single runs only if these would take this many compilations' time."""
+THREAD_SETTINGS: tuple[Any, ...] = (
+    jax.default_device,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.enable_x64,
+    jax.threefry_partitionable,
+)
+"""JAX's settings that change results, and that a new thread does not inherit."""
 
 
 class Entry(NamedTuple):
@@ -71,32 +82,20 @@ def sweep(
     entries = _entries(grid or {}, seeds)
     if not callable(optimizer) and grid:
         raise TypeError("with a grid, pass the function that builds the optimizer: optax.sgd")
-    if not inputs.is_pair(data):
+    if not inputs.is_arrays(data):
         raise ValueError("a sweep needs its data as arrays (x, y), which may be memory-mapped")
     if devices and any(device.process_index != jax.process_index() for device in devices):
         raise ValueError("a sweep runs in one process: pass jax.local_devices()")
-    job = prepare(model, data, loss, epochs, batch_size, shuffle, params, **options)
-    job.check_validation(validation)
-
     runs: dict[int, Run] = {}
-    with progress_bar(progress, len(entries) * epochs) as show:
-        trainer = _Trainer(job, validation, list(devices or [None]), show)
+    with placing.using(None), progress_bar(progress, len(entries) * epochs) as show:
+        job = prepare(model, data, loss, epochs, batch_size, shuffle, params, validation, **options)
+        trainer = _Trainer(job, list(devices or [None]), show)
         for fixed, numbers in _by_program(entries):
-            program = job.program(_Builder(optimizer, fixed), entries[numbers[0]].traced)
-            trained = trainer.train_all(program, [entries[i] for i in numbers])
-            runs.update(zip(numbers, trained, strict=True))
+            build = partial(optimizer, **fixed) if callable(optimizer) else lambda: optimizer
+            loop = job.loop(build, entries[numbers[0]].traced)
+            found = trainer.train_all(loop, [entries[i] for i in numbers])
+            runs.update(zip(numbers, found, strict=True))
     return Sweep(model, loss, [runs[i] for i in range(len(entries))])
-
-
-@dataclass(frozen=True, eq=False)
-class _Builder:
-    optimizer: Any
-    fixed: dict[str, Any]
-
-    def __call__(self, **traced: Any) -> optax.GradientTransformation:
-        return (
-            self.optimizer(**self.fixed, **traced) if callable(self.optimizer) else self.optimizer
-        )
 
 
 @dataclass
@@ -104,29 +103,30 @@ class _Trainer:
     """Trains groups of runs, each group under one `jax.vmap`, several groups side by side."""
 
     job: Job
-    validation: Any
     devices: list[Any]
     show: Callable[[float, str], None]
     epochs_done: int = 0
     stop: threading.Event = field(default_factory=threading.Event)
 
-    def train_all(self, program: Program, entries: list[Entry]) -> list[Run]:
+    def train_all(self, loop: Loop, entries: list[Entry]) -> list[Run]:
         # Small products use one core each, so a CPU takes as many groups at once as it has cores.
-        on_cpu = getattr(self.devices[0], "platform", jax.default_backend()) == "cpu"
-        workers = max(len(self.devices), min(os.cpu_count() or 1, 8) if on_cpu else 1)
-        size = self._group_size(program, entries, workers, on_cpu)
-        x64, precision = jax.enable_x64.value, jax.default_matmul_precision.value
+        if self.devices[0] is not None:
+            loop = replace(loop, on_cpu=self.devices[0].platform == "cpu")
+        workers = max(len(self.devices), min(host.usable_cores(), 8) if loop.on_cpu else 1)
+        size = self._group_size(loop, entries, workers)
+        settings = [(setting, setting.value) for setting in THREAD_SETTINGS]
         jobs = [self._job_on(device) for device in self.devices]
 
         def work(number: int) -> list[Run]:
             group, turn = entries[number * size : (number + 1) * size], number % len(jobs)
-            with (
-                jax.enable_x64(x64),  # such settings belong to a thread
-                jax.default_matmul_precision(precision),
-                jax.default_device(self.devices[turn]),
-            ):
+            with ExitStack() as stack:
+                for setting, value in settings:
+                    stack.enter_context(setting(value))
+                stack.enter_context(
+                    jax.default_device(self.devices[turn] or jax.default_device.value)
+                )
                 filled = group + group[-1:] * (size - len(group))
-                return self._train(jobs[turn], program, filled)[: len(group)]
+                return self._train(jobs[turn], loop, filled)[: len(group)]
 
         pool = ThreadPoolExecutor(workers, "jnn-sweep")
         try:
@@ -137,78 +137,79 @@ class _Trainer:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _group_size(
-        self, program: Program, entries: list[Entry], workers: int, on_cpu: bool
-    ) -> int:
+    def _group_size(self, loop: Loop, entries: list[Entry], workers: int) -> int:
         job, source = self.job, self.job.source
         assert isinstance(source, Arrays)
-        load = workload(job.model, job.checker.shape)
-        run_bytes = 2 * source.width * load.row_bytes + 8 * load.parameter_bytes + 8 * len(source.x)
+        # Under vmap, generators but threefry draw all their numbers from the first run's key.
+        if source.checker or jax.default_prng_impl.value != "threefry2x32":
+            return 1
+        load = workload(job.model, job.checker.example)
+        run_bytes = 2 * source.batch_size * load.row_bytes + 8 * (
+            load.parameter_bytes + source.rows
+        )
         groups = workers * -(-len(entries) // (workers * max(1, GROUP_BYTES // run_bytes)))
-        most = 1 if source.checker else -(-len(entries) // groups)
-        if most == 1 or not on_cpu or load.row_products * source.width < SMALL_STEP:
+        most = -(-len(entries) // groups)
+        if most == 1 or not loop.on_cpu or load.row_products * source.batch_size < SMALL_STEP:
             return most
-        compiling, alone = self._time(program, entries[:1])
-        if alone * source.steps_per_epoch * job.epochs * most < WORTH_TIMING * compiling:
+        compiling, alone = self._time(loop, entries[:1])
+        if alone * source.rows * job.epochs * most < WORTH_TIMING * compiling:
             return 1
         few = -(-most // -(-most // 16))
-        return few if self._time(program, entries[:few])[1] < 0.9 * alone * few else 1
+        return few if self._time(loop, entries[:few])[1] < 0.9 * alone * few else 1
 
-    def _time(self, program: Program, group: list[Entry]) -> tuple[float, float]:
-        """The seconds to compile for a group, and to take one step with it."""
+    def _time(self, loop: Loop, group: list[Entry]) -> tuple[float, float]:
+        """The seconds to compile for a group, and to train it on one row."""
         began = time.perf_counter()
-        state, seeds = self._start(self.job, program, group)
-        block, advance = (
-            next(self.job.source.blocks(seeds, range(1))),
-            compiled_advance(program, len(group) > 1),
-        )
-        jax.block_until_ready(advance(state, *block[:3], 0, 1))
-        compiled, steps = (
-            time.perf_counter(),
-            min(len(block.sizes), self.job.first_steps(8 * len(group)) + 1),
-        )
-        jax.block_until_ready(advance(state, *block[:3], 0, steps))
-        return compiled - began, (time.perf_counter() - compiled) / steps
+        loop, state, seeds = _start(self.job, loop, group)
+        block, seconds = next(self.job.source.blocks(seeds, range(1))), []
+        for laps in 1, 8, 64, 512:
+            loop.run(state, block, 0, laps := min(laps, block.laps))
+            seconds.append(time.perf_counter() - began)
+            began += seconds[-1]
+            if len(seconds) > 1 and seconds[-1] > 0.005:
+                break
+        return seconds[0], seconds[-1] / (laps * sum(block.sizes))
 
-    def _train(self, job: Job, program: Program, group: list[Entry]) -> list[Run]:
-        state, seeds = self._start(job, program, group)
+    def _train(self, job: Job, loop: Loop, group: list[Entry]) -> list[Run]:
+        loop, state, seeds = _start(job, loop, group)
         history, counted = History(job.epochs, np.shape(seeds)), 0
-        for stretch in job.stretches(program, state, seeds, history, self.validation is not None):
+        for stretch in stretches(job, loop, state, seeds, history):
             state = stretch.after
             if self.stop.is_set():
                 return []
-            if stretch.ends_epoch and self.validation is not None:
-                each = _unstacked(state.params, len(group))
-                scores = [evaluate(job.model, p, self.validation, job.objective.loss) for p in each]
-                history.add_scores({k: np.squeeze([s[k] for s in scores]) for k in scores[0]})
             self.epochs_done += (history.epoch - counted) * len(group)
             counted = history.epoch
             self.show(self.epochs_done, "sweeping")
 
-        found, runs = _unstacked((state.params, history.columns(), state.feedback), len(group)), []
-        for entry, (params, columns, feedback) in zip(group, found, strict=True):
-            diverged = not trees.finite((params, columns["loss"]))
-            runs.append(
-                Run(params, columns, entry.seed, feedback, np.zeros(0), entry.settings, diverged)
+        found = _unstacked((trained(loop, state), history.columns(), state.feedback), len(group))
+        return [
+            Run(
+                params,
+                columns,
+                seed,
+                feedback,
+                np.zeros(0),
+                settings,
+                not host.finite((params, columns)),
             )
-        return runs
-
-    def _start(self, job: Job, program: Program, group: list[Entry]) -> tuple[State, Any]:
-        """A group of one is not mapped, which would only add axes."""
-        columns = jax.tree.map(lambda *v: np.array(v), *((e.seed, e.traced) for e in group))
-        seeds, settings = columns if len(group) > 1 else jax.tree.map(lambda a: a[0], columns)
-        settings = {
-            name: value.astype(np.promote_types("f4", job.checker.dtype))
-            for name, value in settings.items()
-        }
-        return job.start(program, seeds, settings), seeds
+            for (seed, settings, _), (params, columns, feedback) in zip(group, found, strict=True)
+        ]
 
     def _job_on(self, device: Any) -> Job:
         source = self.job.source
         if device is None or not isinstance(source, Arrays) or source.checker:
             return self.job
-        x, y, params = jax.device_put((source.x, source.y, self.job.params), device)
-        return replace(self.job, source=replace(source, x=x, y=y), params=params)
+        data, params = jax.device_put((source.data, self.job.params), device)
+        return replace(self.job, source=replace(source, data=data), params=params)
+
+
+def _start(job: Job, loop: Loop, group: list[Entry]) -> tuple[Loop, State, Any]:
+    """A group of one is not mapped, which would only add axes."""
+    loop = replace(loop, is_mapped=len(group) > 1)
+    columns = jax.tree.map(lambda *v: np.array(v), *((e.seed, e.traced) for e in group))
+    seeds, settings = columns if loop.is_mapped else jax.tree.map(lambda a: a[0], columns)
+    dtype = np.promote_types("f4", job.checker.dtype)
+    return loop, job.start(loop, seeds, {k: v.astype(dtype) for k, v in settings.items()}), seeds
 
 
 def _unstacked(tree: Any, count: int) -> list[Any]:

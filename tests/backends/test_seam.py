@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 import jnn
 from jnn.backends import seam
 from jnn.backends.cpu import library, machine, plan
-from jnn.layers.base import accelerated
+from jnn.backends.fusion import accelerated
 from tests.helpers import (
     KEY,
     assert_close,
@@ -65,7 +65,13 @@ USES = {
         lambda params: jax.jvp(lambda params: gradient(f)(params, X), (params,), (params,))
     )(PARAMS),
     "automatic sharding": lambda f: sharded(gradient(f), AxisType.Auto),
-    "explicit sharding": lambda f: sharded(f, AxisType.Explicit),
+    "jvp": lambda f: jax.jit(lambda *point: jax.jvp(f, point, point))(PARAMS, X),
+    "jacfwd": lambda f: jax.jit(jax.jacfwd(lambda shift: f(PARAMS, X + shift)))(
+        np.float32([0, 1, 2])
+    ),
+    "grad of vmap": lambda f: jax.jit(gradient(jax.vmap(f, (None, 0))))(PARAMS, X[:, None]),
+    "grad of jvp": lambda f: jax.jit(gradient(lambda *p: jax.jvp(f, p, p)[1]))(PARAMS, X),
+    "checkpoint": lambda f: jax.jit(gradient(jax.checkpoint(f)))(PARAMS, X),
     "shard_map, with shared weights": lambda f: sharded(
         jax.shard_map(gradient(f), in_specs=(P(), P("rows")), out_specs=P()), AxisType.Auto
     ),
@@ -84,6 +90,11 @@ def test_a_bias_that_broadcasts(layer, shape):
     x = normal(8, 12, 12 if isinstance(layer, jnn.Conv) else 10, 16)
     params = random_params(layer, x.shape[1:]) | {"bias": normal(*shape)}
     assert_close(layer.apply(params, x), layer.forward(params, x)[0])
+
+
+def test_explicit_sharding_where_autodiff_itself_fails():
+    expected = jax.jit(gradient(lambda *both: MODEL.forward(*both)[0]))(PARAMS, X)
+    assert_close(sharded(gradient(MODEL.apply), AxisType.Explicit), expected)
 
 
 def test_a_cotangent_that_broadcasts():
@@ -130,13 +141,17 @@ def test_training_mode_and_its_statistics():
         PARAMS, X, Y, mode
     )
     assert_close((loss, grads), autodiff(MODEL, PARAMS, X, Y, mode))
-    assert_close(
-        running, jax.jit(lambda: MODEL.running(PARAMS, MODEL.forward(PARAMS, X, mode)[1]))()
-    )
+    z = MODEL["residual2"]["conv1"].forward(
+        PARAMS["residual2"]["conv1"], MODEL[:5].forward(PARAMS, X)[0]
+    )[0]
+    old = PARAMS["residual2"]["batchnorm1"]["running"]
+    new = {name: 0.9 * old[name] + 0.1 * getattr(z, name)((0, 1, 2)) for name in old}
+    assert_close(running, {"residual2": {"batchnorm1": {"running": new}}})
+    assert_close(MODEL.apply(PARAMS, X, mode, running=True)[1], running)
 
 
 def test_norms_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr("jnn.gradients.examples.GRADIENT_BYTES", 20_000)
+    monkeypatch.setattr("jnn.backprop.examples.GRADIENT_BYTES", 20_000)
     own = jax.grad(lambda params, x, y: mean_loss(MODEL, params, x[None], y[None]))
     each = jax.jit(jax.vmap(own, (None, 0, 0)))(PARAMS, X, Y)
     norms = np.sqrt(sum((leaf**2).reshape(8, -1).sum(1) for leaf in jax.tree.leaves(each)))

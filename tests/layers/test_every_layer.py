@@ -27,7 +27,11 @@ LAYERS = [
     jnn.Sequential(
         jnn.Conv(2, 2), jnn.ReLU(), jnn.MaxPool(2), jnn.Dense(2, bias=False, name="head")
     ),
-    jnn.Residual(jnn.Dense(3), jnn.Tanh()),
+    jnn.Residual(jnn.Dense(2), jnn.Tanh(), shortcut=jnn.Conv(2, 1)),
+    jnn.Parallel(jnn.Dense(3), jnn.Tanh(), merge="multiply"),
+    jnn.Lambda(jnp.sin),
+    jnn.Sequential(jnn.Parallel(jnn.Tanh(), jnn.Dense(2), merge=None), jnn.Select(1)),
+    jnn.Sequential(jnn.Dense(3), jnn.Tied("dense1"), jnn.Tied("dense1", transposed=True)),
 ]
 every = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer).__name__)
 
@@ -35,7 +39,9 @@ every = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer)._
 def test_no_public_layer_is_missing():
     public = (getattr(jnn, name) for name in jnn.__all__)
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, jnn.Layer)}
-    assert {type(layer) for layer in LAYERS} == kinds - {jnn.Layer}
+    assert {type(x) for layer in LAYERS for _, x in layer.walk(containers=True)} == kinds - {
+        jnn.Layer
+    }
 
 
 @every
@@ -78,15 +84,24 @@ def test_one_example_a_batch_and_vmap_agree(layer):
 
 
 @every
-def test_forward_has_a_jvp_and_a_hessian(layer, float64):
+def test_apply_has_a_jvp_and_its_backward_has_one(layer, float64):
     params, x, v = random_params(layer, SHAPE, float), *normal(2, *SHAPE, dtype=float)
 
     def along(t):
-        return jnp.sin(layer.forward(params, x + t * v)[0]).sum()
+        return jnp.sin(layer.apply(params, x + t * v)).sum()
 
     slope, curve = jax.jit(lambda t: (jax.jvp(along, (t,), (1.0,))[1], jax.hessian(along)(t)))(0.0)
     low, middle, high = map(jax.jit(along), (-1e-4, 0.0, 1e-4))
     assert_close((slope, curve), ((high - low) / 2e-4, (high - 2 * middle + low) / 1e-8), 1e-3)
+
+
+@pytest.mark.parametrize("layer", [x for x in LAYERS if x.factors], ids=lambda x: x.kind)
+def test_factors_multiply_to_autodiffs_gradient(layer):
+    params, x = random_params(layer, SHAPE), normal(4, *SHAPE)
+    y, back, saved = jax.vjp(lambda params: layer.forward(params, x), params, has_aux=True)
+    inputs, cotangents = layer.factors(saved, jnp.cos(y))
+    weight = np.einsum("ntc,ntf->cf", inputs, cotangents).reshape(params["weight"].shape)
+    assert_close({"weight": weight, "bias": cotangents.sum((0, 1))}, back(jnp.cos(y))[0])
 
 
 @every

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jnn
-from jnn.layers.base import accelerated
+from jnn.backends.fusion import accelerated
 from tests.helpers import assert_close, normal, random_params
 
 
@@ -103,6 +103,21 @@ def test_each_example_has_its_own_gradient_on_the_fast_path(layers, channels, cp
     own = jax.grad(lambda params, x, y: 0.5 * ((oracle(model, params, x[None]) - y) ** 2).sum())
     expected = jax.jit(jax.vmap(own, (None, 0, 0)))(params, x, y)
     assert_close(jnn.per_example_grads(model, jnn.squared_error)(params, x, y), expected)
+
+
+@pytest.mark.parametrize("kind", [jnn.MaxPool, jnn.AvgPool])
+@pytest.mark.parametrize("settings", [(8,), (14, 1), ((9, 3), (2, 1), "same"), (28,)])
+def test_large_windows_do_not_make_large_programs(kind, settings):
+    model, x = jnn.Sequential(kind(*settings)), normal(2, 28, 28, 2)
+    check(model, x.shape, whole=True)
+    program = jax.make_jaxpr(lambda x: model.backward({}, *model.forward({}, x)[::-1]))(x)
+    assert len(program.eqns) < 150
+
+
+def test_the_global_mean():
+    x = np.arange(12.0).reshape(1, 2, 3, 2)
+    for y, (_, dx) in both_lowerings(jnn.GlobalAvgPool(), {}, x, np.float32([[6, 12]])):
+        assert (y.tolist(), dx.reshape(6, 2).tolist()) == ([[5, 6]], [[1, 2]] * 6)
 
 
 def row(values):

@@ -19,8 +19,10 @@ from tests.helpers import (
     SHAPE,
     assert_close,
     assert_same,
+    finished,
     golden,
     normal,
+    python,
     random_params,
 )
 
@@ -66,8 +68,8 @@ def test_any_damage_is_refused_or_harmless(tmp_path_factory, place, byte, cut):
 
 
 def test_a_later_version_asks_for_an_upgrade(tmp_path):
-    tensors.write(tmp_path / "later", "model", {"version": 2}, {})
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
+    tensors.write(tmp_path / "later", "model", {"version": 99}, {})
+    with pytest.raises(ValueError, match="version 99.*Upgrade"):
         jnn.load(tmp_path / "later")
 
 
@@ -171,9 +173,46 @@ def test_any_changed_json_is_refused_or_valid(tmp_path_factory, original, route,
     path.write_text(json.dumps(put(original, route))[:length])
     with contextlib.suppress(ValueError):
         stored = jnn.load(path)
-    assert stored is None or jnn.trees.finite(stored.params)
+    assert stored is None or jnn.host.finite(stored.params)
 
 
 def test_text_never_becomes_a_formula(tmp_path):
     write_csv(tmp_path / "out.csv", ["=A1", "b"], [["@cmd", -1.5], ["-x", "plain"]])
     assert (tmp_path / "out.csv").read_text().split() == ["'=A1,b", "'@cmd,-1.5", "'-x,plain"]
+
+
+def test_a_swapped_backward_is_restored_or_else_refuses_to_train(tmp_path):
+    code = """if True:
+        import sys, numpy as np, jnn
+        def surrogate(params, x, dy):
+            return {}, 7 * dy
+        swapped = jnn.rules.WithBackward(jnn.ReLU(), surrogate)
+        jnn.save(sys.argv[1], jnn.Sequential(jnn.rules.straight_through(jnn.Tanh()), swapped), {})"""
+    finished(python("-c", code, path := tmp_path / "model.safetensors"))
+    x, lost = np.float32([[-1, 0]]), jnn.load(path).model
+    assert jnn.predict(lost, {}, x).tolist() == [[0, 0]]
+    with pytest.raises(ValueError, match="function 'surrogate', which is not defined"):
+        jnn.value_and_grad(lost, jnn.squared_error)({}, x, x)
+
+    def surrogate(params, x, dy):
+        return {}, 7 * dy
+
+    surrogate.__qualname__ = "surrogate"
+    jnn.save(path, lost, {})  # saving again loses nothing
+    found = jnn.load(path, [surrogate]).model
+    assert jnn.trace(found, {}, x, cotangent=[[1, 2]])["tanh1"].dinput.tolist() == [[7, 14]]
+
+
+def test_closures_are_told_apart_and_no_librarys_function_is_called(tmp_path):
+    path, layers = (
+        tmp_path / "model.safetensors",
+        [jnn.Lambda(lambda x, k=k: k * x) for k in (2, 3)],
+    )
+    jnn.save(path, layers[0], {})
+    assert jnn.load(path).model.apply({}, [1.0]) == 2
+    for module, name in ("os", "abort"), ("shutil", "rmtree"), ("builtins", "eval"):
+        settings = {"function": {"function": name, "module": module}}
+        model = {"type": "jnn.Lambda", "name": None, "settings": settings}
+        tensors.write(path, "model", {"model": model, "preprocessing": None}, {})
+        with pytest.raises(ValueError, match=f"'{name}', which is not defined"):
+            jnn.load(path)

@@ -1,5 +1,7 @@
+import re
 import socket
 import time
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -8,16 +10,21 @@ import pytest
 
 import jnn
 from jnn.storage import tensors
+from jnn.training import loop as loops
 from jnn.training.job import prepare
-from jnn.training.optimizers import Given
 from tests.helpers import (
     CNN,
     EVERYTHING,
     ROOT,
     SHAPE,
+    Centred,
+    Noise,
     assert_close,
+    blobs,
+    contrastive,
     finished,
     labels,
+    mean_loss,
     normal,
     python,
 )
@@ -56,17 +63,81 @@ def test_dropout_batch_norm_and_sizes_that_do_not_divide(count, batch_size, cpu)
     assert_close((shared.params, shared.history), (lone.params, lone.history))
 
 
-@pytest.mark.parametrize(("platform", "convolves"), [("cpu", False), ("cuda", True), ("tpu", True)])
-def test_the_training_step_lowers_to_the_vendors_convolution(platform, convolves):
-    job = prepare(CNN, (normal(8, *SHAPE), labels(8)), jnn.cross_entropy, 1, 4, True, None)
-    program = job.program(Given(optax.adam(1e-3)), {})
-    state, block = job.start(program, 0, {}), next(job.source.blocks(0, range(1)))
-    step = jax.jit(lambda *a: program.advance(state, *a)[0].params)
-    applied = jax.jit(jax.grad(lambda params: CNN.apply(params, block.x).sum()))
-    for function, arguments in (step, (*block[:3], 0, 2)), (applied, [state.params]):
-        text = function.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-        assert ("stablehlo.convolution" in text) == convolves
-        assert ("jnn_kernel" in text) != convolves
+@pytest.mark.parametrize("batch_size", [8, 7])
+def test_a_users_layers_and_loss_see_the_whole_batch(batch_size, cpu):
+    model = jnn.Sequential(jnn.Dense(5), Noise(), Centred(), jnn.Tanh(), jnn.Dense(3))
+    shared, lone = (
+        jnn.fit(model, blobs(19), contrastive, optax.sgd(0.1), 2, batch_size, devices=devices)
+        for devices in (jax.devices("cpu"), None)
+    )
+    assert_close((shared.params, shared.step_losses), (lone.params, lone.step_losses))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_under_the_users_own_mesh(kind, cpu):
+    devices, (x, y) = jax.devices("cpu"), (normal(8, *SHAPE), labels(8))
+    lone, gradient = jnn.fit(CNN, (x, y)), jnn.value_and_grad(CNN, jnn.cross_entropy)
+    expected = gradient(lone.params, x, y)
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), (kind,), devices=devices)):
+        spread = jax.device_put((x, y), jax.P("data"))
+        for chosen in devices[:2], None:
+            assert_close(jnn.fit(CNN, spread, devices=chosen).params, lone.params)
+        params = jax.device_get(lone.params)
+        assert_close(gradient(params, *spread), expected)
+        assert_close(
+            jnn.predict(CNN, params, spread[0]).argmax(1), jnn.predict(CNN, params, x).argmax(1)
+        )
+
+
+def test_each_cpu_device_runs_the_kernels_on_its_own_rows(cpu):
+    mesh = jnn.training.devices.mesh_of(jax.devices("cpu"))
+    job = prepare(
+        CNN, (normal(24, *SHAPE), labels(24)), jnn.cross_entropy, 1, 24, True, None, mesh=mesh
+    )
+    loop, block = job.loop(lambda: optax.sgd(0.1), {}), next(job.source.blocks(0, range(1)))
+    state = jnn.training.devices.place(job.start(loop, 0, {}), mesh)
+    with jax.set_mesh(mesh):
+        lowered = loops._of_any_length.lower(
+            loop, block.sizes, 1, state, block.data, block.order, 0
+        )
+    text = lowered.compile().as_text()
+    assert "all-gather" not in text
+    assert re.search(r"jnn_kernel.*f32\[6,8,8,2\]", text)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("rows", [8, 10])
+def test_an_accelerators_loop_never_waits_for_the_host(platform, rows, monkeypatch):
+    monkeypatch.setattr("jnn.backends.fusion.on_cpu", lambda: False)
+    model = EVERYTHING.grow(jnn.Tanh(name=f"only_for_{platform}"))
+    job = prepare(model, (normal(rows, *SHAPE), labels(rows)), jnn.cross_entropy, 99, 4, True, None)
+    loop = replace(job.loop(lambda: optax.adam(1e-3), {}), on_cpu=False)
+    state, block = job.start(loop, 0, {}), next(job.source.blocks(0, range(99)))
+    traced = loops._of_fixed_length.trace(loop, block.sizes, 32, state, block.data, block.order, 0)
+    # A scan has a length that is known when it is compiled, and a while has none.
+    assert "scan[" in str(traced.jaxpr) and not re.search(r"\b(while|cond)\[", str(traced.jaxpr))
+    oracle = jax.jit(jax.grad(lambda p: mean_loss(model, p, *block.data[:2], state.training())))
+    ours, theirs = (
+        each.lower(lowering_platforms=(platform,)).as_text()
+        for each in (traced, oracle.trace(state.params))
+    )
+    assert not re.search(r"stablehlo\.(case|if|custom_call|send|recv|infeed|outfeed)\b", ours)
+    assert (
+        0
+        < ours.count("stablehlo.convolution")
+        <= len(set(block.sizes)) * theirs.count("stablehlo.convolution")
+    )
+
+
+def test_the_accelerators_loop_trains_the_same(monkeypatch):
+    expected = jnn.fit(CNN, data := (normal(150, *SHAPE), labels(150)), batch_size=2, epochs=2)
+    counts, run = [], loops._of_fixed_length
+    monkeypatch.setattr("jnn.training.job.on_cpu", lambda: False)
+    monkeypatch.setattr("jnn.training.epochs.STRETCH_SECONDS", 99)
+    monkeypatch.setattr(loops, "_of_fixed_length", lambda *a: counts.append(a[2]) or run(*a))
+    found = jnn.fit(CNN, data, batch_size=2, epochs=2)
+    assert set(counts) == {1, 32}
+    assert_close((found.params, found.step_losses), (expected.params, expected.step_losses))
 
 
 def two_processes(path, epochs):

@@ -1,4 +1,5 @@
 import signal
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 
 import jnn
 from jnn.training import batches
+from jnn.training.loop import Loop
 from tests.helpers import (
     CNN,
     EVERYTHING,
@@ -142,19 +144,26 @@ def test_a_callback_stops_training_and_an_interruption_harms_no_array():
     assert_same((params, x), before)
 
 
-def test_ctrl_c_is_heard_within_an_epoch_that_would_take_minutes():
-    def interrupt(*_):
-        raise KeyboardInterrupt
+def test_ctrl_c_gets_its_turn_within_an_epoch(monkeypatch):
+    """On a clock by which a step takes 10 ms, no call of the compiled loop may take two seconds."""
+    calls, run = [], Loop.run
+    monkeypatch.setattr(
+        "jnn.training.epochs.time", SimpleNamespace(perf_counter=lambda: sum(calls))
+    )
 
-    endless = np.zeros((1_000_000, 4), np.float32), np.zeros(1_000_000, int)
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.alarm(3)
+    def timed(loop, state, block, first, last):
+        calls.append(0.01 * (last - first) * len(block.sizes))
+        if sum(calls) > 10:
+            signal.raise_signal(signal.SIGINT)
+        return run(loop, state, block, first, last)
+
+    monkeypatch.setattr(Loop, "run", timed)
     with pytest.raises(KeyboardInterrupt):
-        jnn.fit(jnn.mlp([4, 999, 999, 3]), endless, batch_size=1)
-    signal.signal(signal.SIGALRM, previous)
+        jnn.fit(MLP, blobs(100_000), batch_size=1)
+    assert 0.1 < max(calls) < 2
 
 
-def test_statistics_see_no_padding_and_no_weight_decay():
+def test_statistics_see_each_batch_and_no_weight_decay():
     (x, y), model = blobs(5), jnn.Sequential(jnn.BatchNorm(momentum=0.5), jnn.Dense(3))
     run = jnn.fit(
         model, (x, y), optimizer=optax.adamw(0.1, weight_decay=5), batch_size=3, shuffle=False
@@ -164,7 +173,7 @@ def test_statistics_see_no_padding_and_no_weight_decay():
     assert_close(jnn.predict(model, run.params, x[:1])[0], jnn.predict(model, run.params, x)[0])
 
 
-def test_padding_leaves_batch_norms_gradient_alone():
+def test_batch_norms_gradient_in_a_short_batch():
     (x, y), model = (
         blobs(7),
         jnn.Sequential(jnn.Dense(5), jnn.Tanh(), jnn.BatchNorm(), jnn.Dense(3)),
@@ -278,7 +287,7 @@ def test_files_and_loaders_train_as_arrays_do(tmp_path, monkeypatch):
 def test_a_large_array_is_read_by_the_block_and_trains_the_same(monkeypatch):
     (x, y), options = blobs(), {"optimizer": SGD, "epochs": 2, "batch_size": 8}
     expected = jnn.fit(NOISY, (x, y), **options)
-    monkeypatch.setattr("jnn.training.data.LARGE_BYTES", x.nbytes - 1)
+    monkeypatch.setattr("jnn.training.inputs.LARGE_BYTES", x.nbytes - 1)
     if jax.default_backend() == "cpu":
         monkeypatch.delattr("jnn.training.job.aligned")  # which would copy it whole
     assert_close(jnn.fit(NOISY, (x, y), **options).params, expected.params)
@@ -301,13 +310,13 @@ def test_accuracy_counts_the_leftover_row():
 @pytest.mark.parametrize("rows", [0, 1, 300])
 def test_predict_any_number_of_rows(rows, monkeypatch):
     monkeypatch.setattr("jnn.training.evaluation.CPU_CHUNK_BYTES", 200_000)
-    jnn.training.evaluation._prepared.cache_clear()
+    model = CNN.grow(jnn.Tanh(name="not_seen_before"))
     params, x = random_params(CNN, SHAPE), normal(300, *SHAPE)
-    assert_close(jnn.predict(CNN, params, x[:rows]), CNN.forward(params, x)[0][:rows])
+    assert_close(jnn.predict(model, params, x[:rows]), model.forward(params, x)[0][:rows])
 
 
 def test_arrays_on_an_accelerator_are_checked_and_used_there(monkeypatch, tmp_path):
-    monkeypatch.setattr("jnn.training.data.on_accelerator", lambda a: isinstance(a, jax.Array))
+    monkeypatch.setattr("jnn.training.inputs.on_accelerator", lambda a: isinstance(a, jax.Array))
     host = blobs()
     x, y = jax.device_put(host)
     run, expected = (jnn.fit(MLP, data, batch_size=8, validation=data) for data in ((x, y), host))

@@ -2,6 +2,7 @@ import csv
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -69,6 +70,24 @@ def test_divergence_the_best_setting_and_the_ensemble(tmp_path):
     rows = list(csv.DictReader((tmp_path / "sweep.csv").read_text().splitlines()))
     assert (len(rows), float(rows[-1]["val_loss"])) == (45, last[-1])
     assert len(jnn.plots.sweep_curves(sweep).axes[0].collections) == 3
+
+
+def test_a_run_whose_validation_loss_is_nan_has_diverged():
+    loss = jnn.Loss(lambda y, t: ((y[:, 0] - t) ** 2 + 0 * jnp.sqrt(1 - t * y[:, 0])) / 2)
+    data, held = (np.ones((4, 1)), np.full(4, 0.1)), (np.ones((1, 1)), np.full(1, 20.0))
+    grid, params = {"learning_rate": [10, 3, 1, 1e-6]}, {"weight": np.zeros((1, 1), "f4")}
+    sweep = jnn.sweep(
+        jnn.Dense(1, bias=False), data, loss, optax.sgd, grid, params=params, validation=held
+    )
+    assert [run.diverged for run in sweep.runs] == [True, True, True, False]
+    assert sweep.best.settings == {"learning_rate": 1e-6}
+
+
+def test_under_another_random_number_generator():
+    with jax.default_prng_impl("rbg"):
+        for run in jnn.sweep(NOISY, blobs(), optimizer=optax.sgd(0.1), seeds=range(8)).runs:
+            lone = jnn.fit(NOISY, blobs(), optimizer=optax.sgd(0.1), seed=run.seed)
+            assert_close(run.params, lone.params)
 
 
 def test_the_default_xor_recipe_solves_seeds_0_to_99():

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jnn.host import usable_cores
+
 
 class Machine(NamedTuple):
     vector_bytes: int
@@ -44,5 +46,4 @@ def processor() -> tuple[str, str]:
 def this_machine() -> Machine:
     features = processor()[1].split(",")
     vectors = AVX512 if "+avx512f" in features else AVX2 if "+avx" in features else NEON
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return Machine(*vectors, cores or 1)
+    return Machine(*vectors, usable_cores())

@@ -26,10 +26,10 @@ def tail_forward(z: Array, skip: Any, tail: Tail) -> Any:
 
 
 def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Any:
-    tail, z_shape = settings
+    tail, image = settings
     if tail.pool is None:
         raise Declined
-    plan, shape, stage = _begin(dy, z_shape)
+    plan, shape, stage = _begin(dy, (*dy.shape[:-3], *image[-3:]))
     gate, dys = steps.tail_inputs(plan, tail, shape, passed, dy)
     dz = plan.output(shape)
     for block in stage:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jnn.layers.base import Shape
+from jnn.core.arrays import Shape
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,102 @@
+"""Go through the epochs in short stretches of the compiled loop, for `fit` and for `sweep`."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jnn.core.trees import Params
+from jnn.training import devices
+from jnn.training.batches import Block, prefetched
+from jnn.training.evaluation import evaluate
+from jnn.training.history import History
+from jnn.training.job import Job
+from jnn.training.loop import Loop
+from jnn.training.optimizers import schedule_free_parts
+from jnn.training.step import State
+
+STRETCH_SECONDS = 0.5
+"""How long the compiled loop runs before Ctrl-C, the progress bar and checkpoints get a turn."""
+GROWTH = 8
+"""The first stretch is one lap, and each is at most this many times as long as the one before."""
+
+
+class Stretch(NamedTuple):
+    """Some laps just taken."""
+
+    before: State
+    after: State
+    block: Block
+    first: int
+    losses: np.ndarray
+    ends_epoch: bool
+
+
+def stretches(
+    job: Job, loop: Loop, state: State, seeds: Any, history: History, by_epoch: bool = False
+) -> Iterator[Stretch]:
+    """Train from where ``history`` ends. With ``by_epoch``, a stretch ends with each epoch."""
+    by_epoch, rows = by_epoch or job.validation is not None, 1.0
+    blocks = job.source.blocks(seeds, range(history.epoch, job.epochs), history.open_steps)
+    for block in prefetched(blocks):
+        weights = _weights_by_step(block)
+        data, order = devices.place((block.data, block.order), job.mesh)
+        block, first, steps = block._replace(data=data, order=order), 0, len(block.sizes)
+        while first < block.laps:
+            last = min(first + max(1, int(rows // sum(block.sizes))), block.laps)
+            ends = block.ends[slice(*np.searchsorted(block.ends, [first, last], "right"))]
+            if by_epoch and len(ends):
+                last, ends = int(ends[0]), ends[:1]
+            began = time.perf_counter()
+            after, losses = loop.run(state, block, first, last)
+            seconds = devices.gathered([time.perf_counter() - began], job.mesh).max()
+            rows = _next_length(rows, (last - first) * sum(block.sizes), seconds)
+            history.add_steps(
+                losses, weights[..., first * steps : last * steps], (ends - first) * steps
+            )
+            ends_epoch = last in ends[-1:]
+            if ends_epoch and job.validation is not None:
+                history.add_scores(_scores(job, trained(loop, after), np.shape(seeds)))
+            yield Stretch(state, after, block, first, losses, ends_epoch)
+            state, first = after, last
+
+
+def trained(loop: Loop, state: State) -> Params:
+    """The parameters to evaluate and to keep."""
+    state, optimizer = devices.local(state, loop.mesh), loop.step.optimizer
+    if not schedule_free_parts(state.optimizer):
+        return state.params
+    point = jax.vmap(optimizer.for_evaluation) if loop.is_mapped else optimizer.for_evaluation
+    return point(state.optimizer, state.params)
+
+
+def _next_length(allowed: float, taken: int, seconds: float) -> float:
+    """In rows. A stretch that the end of a block cut short, and that was quick, changes nothing."""
+    if taken < allowed / 2 and seconds < STRETCH_SECONDS:
+        return allowed
+    return min(GROWTH * max(allowed, taken), taken * STRETCH_SECONDS / seconds)
+
+
+def _weights_by_step(block: Block) -> np.ndarray:
+    """How much each step counts in its epoch's mean loss."""
+    if block.data.weight is None:
+        return np.tile(np.array(block.sizes, float), block.laps)
+    by_row = devices.to_host(block.data.weight).astype(float)[block.order[..., : block.laps, :]]
+    sums = np.add.reduceat(by_row, np.cumsum([0, *block.sizes[:-1]]), -1)
+    return sums.reshape(*sums.shape[:-2], -1)
+
+
+def _scores(job: Job, params: Params, runs: tuple[int, ...]) -> dict[str, Any]:
+    params = jax.device_get(params) if runs else params
+    each = [
+        evaluate(
+            job.model,
+            jax.tree.map(lambda a, i=i: a[i] if i else a, params),
+            job.validation,
+            job.objective.loss,
+        )
+        for i in np.ndindex(runs)
+    ]
+    return {name: np.reshape([scores[name] for scores in each], runs) for name in each[0]}

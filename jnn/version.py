@@ -1,0 +1,3 @@
+"""The version of jnn."""
+
+VERSION = "0.2.0.dev0"
