@@ -1,5 +1,6 @@
 """Settings for the tests and the doctests, made before JAX starts."""
 
+import gc
 import os
 import signal
 
@@ -13,6 +14,8 @@ import hypothesis
 import jax
 import pytest
 
+gc.freeze()
+gc.set_threshold(200_000)  # tracing makes millions of objects that live on
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")

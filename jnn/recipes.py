@@ -70,13 +70,16 @@ class Recipe:
 
 
 def recipe(
-    how: Preprocessing, rows: int, model: str | Layer | None = None, optimizer: str = "adamw"
+    preprocessing: Preprocessing,
+    rows: int,
+    model: str | Layer | None = None,
+    optimizer: str = "adamw",
 ) -> Recipe:
     """Choose for ``rows`` examples. ``model`` is a preset's name, a model, or None."""
-    shape = tuple(how.shape)
+    shape = tuple(preprocessing.shape)
     if optimizer not in OPTIMIZERS:
         raise ValueError(f"unknown optimizer {optimizer!r}; choose from {', '.join(OPTIMIZERS)}")
-    usual = "xor" if how.bundled == "xor" else "mlp" if len(shape) == 1 else "stack"
+    usual = "xor" if preprocessing.bundled == "xor" else "mlp" if len(shape) == 1 else "stack"
     usual = "fast" if shape == (28, 28, 1) else usual
     name = (
         model if isinstance(model, str) else usual if model is None or usual != "fast" else "stack"
@@ -85,12 +88,14 @@ def recipe(
         raise ValueError(
             f"unknown model {name!r}; choose from {', '.join(PRESETS)}, or give FILE.py:NAME"
         )
-    rate, batch_size, epochs = PRESETS["xor" if how.bundled == "xor" else name]
-    if not how.bundled:  # other data may be harder, or too little to fill so many steps
+    rate, batch_size, epochs = PRESETS["xor" if preprocessing.bundled == "xor" else name]
+    if not preprocessing.bundled:  # other data may be harder, or too little to fill so many steps
         batch_size = batch_size if rows >= FEW_ROWS else 32
         epochs = max(5, min(200, math.ceil(1000 / math.ceil(rows / batch_size))))
-    overfits = name == "mlp" and rows < FEW_ROWS and not how.bundled
-    model = model if isinstance(model, Layer) else _preset(name, shape, how.outputs, overfits)
+    overfits = name == "mlp" and rows < FEW_ROWS and not preprocessing.bundled
+    model = (
+        model if isinstance(model, Layer) else _preset(name, shape, preprocessing.outputs, overfits)
+    )
     rate *= OPTIMIZERS[optimizer][1]
     return Recipe(model, optimizer, rate, batch_size, epochs, 0.5 if overfits else 0.1)
 
@@ -100,13 +105,20 @@ def outputs_of(model: Layer, shape: Sequence[int]) -> tuple[int, ...]:
     return sites(model, example_shape(model, (1, *shape)))[-1].output
 
 
-def loss_for(model: Layer, how: Preprocessing) -> losses.Loss:
+def loss_for(model: Layer, preprocessing: Preprocessing) -> losses.Loss:
     """The loss for a model on data that was prepared like this."""
-    outputs = outputs_of(model, how.shape)
-    if outputs != (how.outputs,) and (outputs, len(how.classes or ())) != ((1,), 2):
-        wanted = f"{how.outputs} classes" if how.classes else f"{how.outputs} values to predict"
+    outputs = outputs_of(model, preprocessing.shape)
+    if outputs != (preprocessing.outputs,) and (outputs, len(preprocessing.classes or ())) != (
+        (1,),
+        2,
+    ):
+        wanted = (
+            f"{preprocessing.outputs} classes"
+            if preprocessing.classes
+            else f"{preprocessing.outputs} values to predict"
+        )
         raise ValueError(f"the model's output has shape {outputs}, and the data has {wanted}")
-    if how.classes is None:
+    if preprocessing.classes is None:
         return losses.squared_error
     ends_in_sigmoid = up_to_loss(model, losses.binary_cross_entropy) != model
     return (

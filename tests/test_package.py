@@ -67,7 +67,7 @@ def test_the_search_for_autodiff_finds_it(code):
 
 def test_no_backward_of_jnns_own_uses_autodiff():
     assert {module for module, tree in SOURCES.items() if uses_autodiff(tree)} == {
-        "jnn.backprop.check",  # the oracle
+        "jnn.backprop.comparisons",  # the oracle
         "jnn.core.autodiff",  # for a user's layer or loss with no gradient
         "jnn.backprop.apply",  # for jax.jvp, which has no backward
         "jnn.backends.seam",  # for derivatives of a backward

@@ -66,8 +66,8 @@ def _outputs_and_tangents(model: Layer, point: Any, tangents: Any) -> tuple[Valu
         return list(map(varying_like, found, given))
 
     results = tuple(i for i, leaf in enumerate(jax.tree.leaves(y)) if is_float(leaf))
-    linear = _LinearMap(push, pull, len(known), results)
-    dy = _tangents.bind(*known, *_floats(tangents[:2], point[:2]), linear=linear)
+    derivative = _Derivative(push, pull, len(known), results)
+    dy = _tangents.bind(*known, *_floats(tangents[:2], point[:2]), derivative=derivative)
     return y, _from_floats(dy, y)
 
 
@@ -85,7 +85,7 @@ def _from_floats(floats: Any, like: Any) -> Any:
 
 
 @dataclass(frozen=True, repr=False)
-class _LinearMap:
+class _Derivative:
     """Its operands are ``count`` known values, and then the tangents."""
 
     push: Callable[..., list[Any]]
@@ -94,35 +94,43 @@ class _LinearMap:
     results: tuple[int, ...]  # which known values the results are the tangents of
 
 
-def _run(*operands: Any, linear: _LinearMap) -> list[Any]:
-    return linear.push(list(operands[: linear.count]), list(operands[linear.count :]))
+def _run(*operands: Any, derivative: _Derivative) -> list[Any]:
+    return derivative.push(list(operands[: derivative.count]), list(operands[derivative.count :]))
 
 
-def _transposed(cotangents: list[Any], *operands: Any, linear: _LinearMap) -> list[Any]:
-    found = linear.pull(list(operands[: linear.count]), list(map(ad.instantiate_zeros, cotangents)))
-    each = zip([None] * linear.count + found, operands, strict=True)
+def _transposed(cotangents: list[Any], *operands: Any, derivative: _Derivative) -> list[Any]:
+    found = derivative.pull(
+        list(operands[: derivative.count]), list(map(ad.instantiate_zeros, cotangents))
+    )
+    each = zip([None] * derivative.count + found, operands, strict=True)
     return [d if ad.is_undefined_primal(operand) else None for d, operand in each]
 
 
-def _mapped(operands: Any, axes: Any, linear: _LinearMap) -> tuple[Any, list[int]]:
+def _mapped(operands: Any, axes: Any, derivative: _Derivative) -> tuple[Any, list[int]]:
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
     operands, axes = list(operands), list(axes)
-    for i in (*linear.results, *range(linear.count, len(operands))):
+    for i in (*derivative.results, *range(derivative.count, len(operands))):
         operands[i], axes[i] = batching.bdim_at_front(operands[i], axes[i], size), 0
-    push, pull = (jax.vmap(f, (axes[: linear.count], 0)) for f in (linear.push, linear.pull))
-    results = _tangents.bind(*operands, linear=_LinearMap(push, pull, linear.count, linear.results))
+    push, pull = (
+        jax.vmap(f, (axes[: derivative.count], 0)) for f in (derivative.push, derivative.pull)
+    )
+    results = _tangents.bind(
+        *operands, derivative=_Derivative(push, pull, derivative.count, derivative.results)
+    )
     return results, [0] * len(results)
 
 
-def _differentiated(operands: Any, tangents: Any, linear: _LinearMap) -> Any:
+def _differentiated(operands: Any, tangents: Any, derivative: _Derivative) -> Any:
     tangents = tuple(map(ad.instantiate_zeros, tangents))
-    return jax.jvp(partial(_run, linear=linear), tuple(operands), tangents)
+    return jax.jvp(partial(_run, derivative=derivative), tuple(operands), tangents)
 
 
 _tangents = Primitive("jnn_tangents")
 _tangents.multiple_results = True
 _tangents.def_impl(_run)
-_tangents.def_abstract_eval(lambda *a, linear: [a[i].to_tangent_aval() for i in linear.results])
+_tangents.def_abstract_eval(
+    lambda *a, derivative: [a[i].to_tangent_aval() for i in derivative.results]
+)
 mlir.register_lowering(_tangents, mlir.lower_fun(_run))
 ad.primitive_jvps[_tangents] = _differentiated
 ad.primitive_transposes[_tangents] = _transposed

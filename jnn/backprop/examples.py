@@ -61,8 +61,7 @@ def uses_by_parameter(
         known = {name: p for name, p in places.get(visit.path, {}).items() if name in gradients}
         own = {name: p for name, p in known.items() if wanted(p)}
         if visit.layer.children():
-            prefix = f"/{visit.path}/" if visit.path else "/"
-            inside = [use for use in uses if f"/{use.visit.path}".startswith(prefix)]
+            inside = [use for use in uses if trees.is_inside(use.visit.path, visit.path)]
             made = {place for use in inside for place in use.places.values()}
             is_adding_ties = bool(getattr(visit.layer, "tied", ()))
             own = {

@@ -8,13 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
+from jnn.backends.fusion import accelerated
 from jnn.backprop.examples import example_grads, example_norms, refuse_mixed_rows
 from jnn.backprop.objective import Batch, Objective
 from jnn.backprop.rule import Rule
 from jnn.core.arrays import Value, count_rows
 from jnn.core.checks import is_one_example, outputs_for
 from jnn.core.devices import sharded_by_xla
-from jnn.core.layer import Layer, Training
+from jnn.core.layer import Layer, Training, changed
 from jnn.core.reuse import cached, compiled
 from jnn.core.shapes import example_of
 from jnn.core.trees import Params
@@ -72,6 +73,10 @@ def per_example_norms(model: Layer, loss: Loss) -> Callable[..., Array]:
     return functools.partial(_per_example, Objective(model, loss), _norms)
 
 
+def on_kernels(objective: Objective) -> Objective:
+    return changed(objective, model=accelerated(objective.model))
+
+
 def as_batch(model: Layer, params: Params, x: Any, *others: Value) -> tuple[Value, ...]:
     """Make arrays of the inputs; and of one example, with all that goes with it, a batch of one."""
     values = as_targets(x), *others
@@ -106,7 +111,7 @@ def _needs_feedback(objective: Any, example: Any) -> bool:
 
 @compiled
 def _gradient(objective: Objective, *arguments: Any) -> Any:
-    return sharded_by_xla(objective.gradient, *arguments)
+    return sharded_by_xla(on_kernels(objective).gradient, *arguments)
 
 
 def _per_example(
@@ -123,7 +128,7 @@ def _per_example(
 def _each_loss_backward(
     objective: Objective, params: Params, batch: Batch, training: Any
 ) -> tuple[Pass, list[Visit]]:
-    forward = objective.forward(params, batch.x, training)
+    forward = on_kernels(objective).forward(params, batch.x, training)
     refuse_mixed_rows(forward)
     return forward, objective.backward(forward, objective.doutputs(forward, batch.y))[1]
 

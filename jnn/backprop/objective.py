@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jnn import losses
-from jnn.backends.fusion import accelerated
 from jnn.backprop.examples import example_norms, refuse_mixed_rows
 from jnn.backprop.rule import Rule
 from jnn.core import trees
@@ -61,15 +60,12 @@ class Objective:
         running = forward.running() if training else {}
         return (each_loss * shares).sum(), parameter_gradients(grads, params), running
 
-    def forward(
-        self, params: Params, x: Value, training: Training | None, fast: bool = True
-    ) -> Pass:
-        model = accelerated(self.model) if fast else self.model
+    def forward(self, params: Params, x: Value, training: Training | None) -> Pass:
         if self.compute_dtype is not None:
             weights = trees.select(params, lambda path: not trees.is_statistic(path))
             x, weights = jax.tree.map(self._in_compute_dtype, (x, weights))
             params = trees.merge(params, weights)
-        return Pass(_at_rest(model, self.frozen), params, as_value(x), training)
+        return Pass(_at_rest(self.model, self.frozen), params, as_value(x), training)
 
     def losses(self, forward: Pass, y: Value) -> Array:
         return losses_of(self.loss, forward.outputs, y)
@@ -172,7 +168,5 @@ def _at_rest(model: Layer, frozen: frozenset[str]) -> Layer:
     for path, layer in model.walk(containers=True):
         for tie in getattr(layer, "tied", ()):
             owner, borrower = (trees.join(path, each) for each in (tie.owner, tie.borrower))
-            resting |= {
-                borrower + p[len(owner) :] for p in resting if f"{p}/".startswith(f"{owner}/")
-            }
+            resting |= {borrower + p[len(owner) :] for p in resting if trees.is_inside(p, owner)}
     return model.map(lambda path, layer: _AtRest(layer) if path in resting else layer)

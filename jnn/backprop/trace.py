@@ -145,7 +145,7 @@ def trace(
 def traced(
     objective: Objective, params: Params, batch: Batch, training: Training | None, feedback: Any
 ) -> Trace:
-    forward = objective.forward(params, batch.x, training, fast=False)
+    forward = objective.forward(params, batch.x, training)
     losses = objective.losses(forward, batch.y)
     shares = shares_of(batch, losses)
     backward = objective.backward(forward, objective.doutputs(forward, batch.y, shares), feedback)
@@ -156,7 +156,7 @@ def traced(
 def _traced_from(
     objective: Objective, params: Params, x: Value, cotangent: Value, training: Any, feedback: Any
 ) -> Trace:
-    forward = objective.forward(params, x, training, fast=False)
+    forward = objective.forward(params, x, training)
     if cotangent is None:
         return _recorded(forward, None, [], None)
     doutputs = gradient_like(cotangent, forward.outputs)

@@ -74,9 +74,13 @@ def scores_text(scores: dict[str, Any]) -> str:
 
 
 def choose_recipe(data: Dataset, model: str | None, optimizer: str, **given: Any) -> recipes.Recipe:
-    how = data.preprocessing
-    chosen = own_model(model, how.outputs) if model and ".py" in model else model and model.lower()
-    recipe = recipes.recipe(how, len(data.train[0]), chosen, optimizer.lower())
+    preprocessing = data.preprocessing
+    chosen = (
+        own_model(model, preprocessing.outputs)
+        if model and ".py" in model
+        else model and model.lower()
+    )
+    recipe = recipes.recipe(preprocessing, len(data.train[0]), chosen, optimizer.lower())
     return dataclasses.replace(recipe, **{k: v for k, v in given.items() if v is not None})
 
 

@@ -30,8 +30,8 @@ def gradcheck(
     """Check each layer's backward against autodiff and differences. Status 1 if any is wrong."""
     if saved:
         stored = open_model(saved, layers)
-        subject, params, how = stored.model, stored.params, stored.preprocessing
-        shape = how.shape if how else getattr(subject, "input_shape", None)
+        subject, params, preprocessing = stored.model, stored.params, stored.preprocessing
+        shape = preprocessing.shape if preprocessing else getattr(subject, "input_shape", None)
         rng = np.random.default_rng(seed)
         x = (
             rng.normal(size=(4, *shape))

@@ -35,18 +35,20 @@ def evaluate(
     """Score a model, and draw its confusion matrix and its most confident mistakes."""
     stored = open_model(model, layers)
     data = data or _training_data(model, stored)
-    (x, y), how, which = stored.test_set(data, target)
+    (x, y), preprocessing, which = stored.test_set(data, target)
     c.say(f"scoring {len(y):,} rows of {data}: {which}")
-    scores = stored.metrics((x, y), how)
+    scores = stored.metrics((x, y), preprocessing)
     c.report(scores | {"rows": len(y)}, as_json, c.scores_text(scores))
 
     figures = {}
-    if how.classes:
-        chances = stored.scores(x, how)
-        figures["confusion"] = plots.confusion(y, chances, how.classes)
-        figures["mistakes"] = plots.mistakes(x, y, chances, how.classes)
+    if preprocessing.classes:
+        chances = stored.scores(x, preprocessing)
+        figures["confusion"] = plots.confusion(y, chances, preprocessing.classes)
+        figures["mistakes"] = plots.mistakes(x, y, chances, preprocessing.classes)
     if x.shape[1:] == (2,):
-        figures["surface"] = plots.decision_surface(partial(stored.scores, how=how), x, y)
+        figures["surface"] = plots.decision_surface(
+            partial(stored.scores, preprocessing=preprocessing), x, y
+        )
     for name, figure in figures.items():
         path = _beside(model, name) if out is None else out / f"{name}.png"
         try:
@@ -93,19 +95,21 @@ def inspect(
     """Draw one prediction from the inside; for a model with two inputs, its decision surface."""
     stored, y = open_model(model, layers), None
     if file:
-        x, how = stored.inputs(file)
+        x, preprocessing = stored.inputs(file)
     else:
-        (x, y), how, _ = stored.test_set(data or _training_data(model, stored), target)
+        (x, y), preprocessing, _ = stored.test_set(data or _training_data(model, stored), target)
     if index >= len(x):
         raise ValueError(f"--index is {index}, and the rows are numbered from 0 to {len(x) - 1}")
-    scores = stored.scores(x[index : index + 1], how)
+    scores = stored.scores(x[index : index + 1], preprocessing)
     if x.shape[1:] == (2,):
-        figure = plots.decision_surface(partial(stored.scores, how=how), x, y)
+        figure = plots.decision_surface(partial(stored.scores, preprocessing=preprocessing), x, y)
     else:
-        figure = plots.inspection(stored.model, stored.params, x[index], scores[0], how.classes)
+        figure = plots.inspection(
+            stored.model, stored.params, x[index], scores[0], preprocessing.classes
+        )
     path = _beside(model, "inspect") if out is None else out if out.suffix else out / "inspect.png"
     plots.save(figure, path)
-    (result,) = how.predictions(scores)
+    (result,) = preprocessing.predictions(scores)
     sure = "" if result["confidence"] is None else f" ({result['confidence']:.1%})"
     c.report(
         result | {"picture": str(path)},
@@ -124,11 +128,11 @@ def _is_layer_or_function(value: Any) -> bool:
 
 
 def _training_data(model: Path, stored: Stored) -> str:
-    how, folder = stored.preprocessing, model if model.is_dir() else model.parent
-    if how is None:
+    preprocessing, folder = stored.preprocessing, model if model.is_dir() else model.parent
+    if preprocessing is None:
         return "xor" if getattr(stored.model, "input_shape", None) == (2,) else "mnist"
-    if how.bundled:
-        return how.bundled
+    if preprocessing.bundled:
+        return preprocessing.bundled
     if not (folder / SOURCE).exists() or not (model.is_dir() or model.name == MODEL):
         raise ValueError(f"{model} does not say where its data is: pass --data")
     source = json.loads((folder / SOURCE).read_bytes())["data"]

@@ -45,11 +45,11 @@ def sweep(
     )
     recipe = c.choose_recipe(dataset, model, optimizer, epochs=epochs, batch_size=batch_size)
     rates = rates or [float(f"{recipe.learning_rate * factor:.2g}") for factor in (1 / 3, 1, 3)]
-    how = dataset.preprocessing
+    preprocessing = dataset.preprocessing
     # XOR's four rows are the whole problem, and leave none to hold out.
     rows, held = (
         (dataset.train,) * 2
-        if how.bundled == "xor"
+        if preprocessing.bundled == "xor"
         else datasets.hold_out(dataset.train, validation)
     )
     folder = c.run_folder(out, "sweep", FILES, overwrite)
@@ -59,7 +59,7 @@ def sweep(
     result = run_sweep(
         recipe.model,
         rows,
-        loss_for(recipe.model, how),
+        loss_for(recipe.model, preprocessing),
         lambda learning_rate: recipe.build_optimizer(len(rows[0]), learning_rate),
         {"learning_rate": rates},
         range(seeds),
@@ -72,8 +72,8 @@ def sweep(
     result.to_csv(folder / TABLE)
     plots.save(plots.sweep_curves(result), folder / CURVES)
     run = min(result.best.finished, key=lambda run: run.history["val_loss"][-1])
-    save(folder / MODEL, recipe.model, run.params, how)
-    scores = Stored(recipe.model, run.params).metrics(dataset.test, how)
+    save(folder / MODEL, recipe.model, run.params, preprocessing)
+    scores = Stored(recipe.model, run.params).metrics(dataset.test, preprocessing)
     facts = {
         "best": run.settings,
         "seed": run.seed,

@@ -83,10 +83,10 @@ def train(
     recipe = c.choose_recipe(
         dataset, model, optimizer, epochs=epochs, batch_size=batch_size, learning_rate=rate
     )
-    how, rows, held = dataset.preprocessing, dataset.train, None
+    preprocessing, rows, held = dataset.preprocessing, dataset.train, None
     if validation or patience:
         rows, held = datasets.hold_out(rows, validation or 0.1, seed)
-    loss = loss_for(recipe.model, how)
+    loss = loss_for(recipe.model, preprocessing)
     description.describe(recipe.model)  # a model that cannot be saved is refused before it trains
 
     folder = c.run_folder(out, Path(data).stem or "data", FILES, resume or overwrite)
@@ -131,10 +131,10 @@ def train(
     if not leads:
         return
 
-    save(folder / MODEL, recipe.model, run.params, how)
+    save(folder / MODEL, recipe.model, run.params, preprocessing)
     checkpoint.replace(folder / CHECKPOINT)
     _write_record(folder, run, math.ceil(len(rows[0]) / recipe.batch_size), data)
-    scores = Stored(recipe.model, run.params).metrics(dataset.test, how)
+    scores = Stored(recipe.model, run.params).metrics(dataset.test, preprocessing)
     facts = {"task": dataset.task, "epochs": run.epochs, "seconds": seconds, "out": str(folder)}
     text = f"test {c.scores_text(scores)}, after {seconds:.1f} s of training"
     c.report(scores | facts | {"device": c.device_name(chosen)}, as_json, text)

@@ -52,7 +52,7 @@ def widened(x: Array) -> Array:
 
 
 def count_rows(x: Value) -> int:
-    return jax.tree.leaves(x)[0].shape[0]
+    return (x if hasattr(x, "shape") else jax.tree.leaves(x)[0]).shape[0]
 
 
 def spread(vector: Array, x: Array) -> Array:
@@ -67,6 +67,11 @@ def sum_leading(x: Array) -> Array:
 
 def scale_rows(x: Value, factors: Array) -> Value:
     return jax.tree.map(lambda a: a * lax.expand_dims(factors, range(1, a.ndim)), x)
+
+
+def has_gradient(dy: Value) -> bool:
+    """False for the gradient of integers."""
+    return bool(jax.tree.leaves(dy))
 
 
 def zero_gradient(x: Value) -> Value:

@@ -8,10 +8,11 @@ from typing import Any, Self
 import jax.numpy as jnp
 
 from jnn.core import trees
-from jnn.core.arrays import Shape, Value, add_gradients, as_value, zero_gradient
-from jnn.core.errors import ShapeError
+from jnn.core.arrays import Shape, Value, add_gradients, as_value, has_gradient, zero_gradient
+from jnn.core.errors import ShapeError, scope
 from jnn.core.layer import Layer, Training, changed
 from jnn.core.named import NamedLayers
+from jnn.core.tied import lend, repay
 from jnn.core.trees import Params
 
 Mode = Training | None
@@ -31,11 +32,15 @@ class Sequential(NamedLayers):
 
     def backward(self, params: Params, saved: Any, dy: Value) -> tuple[Params, Value]:
         """The chain rule: each layer's dx is the dy of the layer before it."""
-        dparams = {name: trees.zeros_like(params[name]) for name in self.left_out if name in params}
-        for name in reversed(self.names):
-            part, dy = self.backward_child(name, params, saved[name], dy)
-            dparams = trees.add(part, dparams)
-        return dparams, dy
+        lent, dparams = lend(self.tied, params), {}
+        for name, layer in reversed(self.items()):
+            if has_gradient(dy):
+                with scope(name):
+                    dparams[name], dy = layer.backward(lent.get(name, {}), saved[name], dy)
+        unreached = (params.keys() & {*self.names, *self.left_out}) - dparams.keys()
+        dparams = {name: d for name, d in dparams.items() if d or name in params}
+        zeros = trees.zeros_like({name: params[name] for name in unreached})
+        return repay(self.tied, dparams | zeros), dy if has_gradient(dy) else None
 
     def __getitem__(self, which: int | str | slice) -> Any:
         """A layer, by its place or name; or a slice, which takes the whole model's parameters."""

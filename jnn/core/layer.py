@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 from jnn.core import trees
-from jnn.core.arrays import Shape, Value, as_value
+from jnn.core.arrays import Shape, Value, as_value, has_gradient
 from jnn.core.errors import scope
 from jnn.core.subclasses import adopt
 from jnn.core.trees import Params
@@ -131,10 +131,10 @@ class Layer:
     ) -> tuple[Params, Value]:
         """Return a child's part of this container's gradient, ``{name: ...}``, and its dx."""
         own = params.get(name, {})
-        if jax.tree.leaves(dy):
+        if has_gradient(dy):
             with scope(name):
                 dparams, dx = self.children()[name].backward(own, saved, dy)
-        else:  # its output was integers
+        else:
             dparams, dx = trees.zeros_like(own), None
         return {name: dparams} if dparams or name in params else {}, dx
 

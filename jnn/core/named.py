@@ -87,7 +87,7 @@ class NamedLayers(Layer):
         self, name: str, params: Params, saved: Any, dy: Value
     ) -> tuple[Params, Value]:
         dparams, dx = super().backward_child(name, lend(self.tied, params), saved, dy)
-        return repay(self.tied, dparams) if self.tied else dparams, dx
+        return repay(self.tied, dparams), dx
 
     def summary(self, shape: Any = None) -> str:
         """Return a table of the layers; with shapes and counts if the input's shape is known."""

@@ -101,7 +101,7 @@ def cached(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def lookup(model: Any, *arrays: Any) -> Any:
         leaves, structure = jax.tree.flatten(arrays)
-        kinds = tuple((np.shape(leaf), getattr(leaf, "dtype", float)) for leaf in leaves)
+        kinds = tuple([(a.shape, a.dtype) if hasattr(a, "dtype") else ((), float) for a in leaves])
         return remembered(snapshot(model), structure, kinds, jax.enable_x64.value)
 
     return functools.wraps(function)(lookup)

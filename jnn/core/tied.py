@@ -100,11 +100,13 @@ def lend(ties: tuple[Tie, ...], params: Params) -> Params:
 
 def repay(ties: tuple[Tie, ...], dparams: Params) -> Params:
     """Move the borrowers' gradients to the owners."""
+    if not ties:
+        return dparams
     flat, repaid = trees.flatten(dparams), Params()
     for tie in ties:
         borrowed = trees.at(dparams, tie.borrower)
         repaid = trees.add(repaid, trees.nested(tie.owner, borrowed) if borrowed else {})
-        flat = {path: d for path, d in flat.items() if not path.startswith(f"{tie.borrower}/")}
+        flat = {path: d for path, d in flat.items() if not trees.is_inside(path, tie.borrower)}
     return trees.add(trees.unflatten(flat), repaid)
 
 

@@ -44,6 +44,11 @@ def join(path: str, name: str) -> str:
     return f"{path}/{name}" if path and name else path or name
 
 
+def is_inside(path: str, branch: str) -> bool:
+    """Whether ``path`` is ``branch`` or lies under it."""
+    return not branch or f"{path}/".startswith(f"{branch}/")
+
+
 def at(tree: Params, path: str) -> Params:
     """Return the branch at ``path``, which is empty if the tree has none."""
     for name in filter(None, path.split("/")):

@@ -82,24 +82,26 @@ def load(
         notes.append(f"inferred the task: {task} (--task sets it)")
 
     if test:
-        how = inference.infer_preprocessing(raw, task, text, size)
-        return Dataset(encoded(how, raw), encoded(how, test), how, notes)
+        preprocessing = inference.infer_preprocessing(raw, task, text, size)
+        return Dataset(
+            encoded(preprocessing, raw), encoded(preprocessing, test), preprocessing, notes
+        )
     strata = labels(raw) if task == "classification" else np.zeros(len(raw.y))
     kept, held = _split(strata, TEST_SHARE, seed)
-    how = inference.infer_preprocessing(raw.rows(kept), task, text, size)
-    x, y = encoded(how, raw)
+    preprocessing = inference.infer_preprocessing(raw.rows(kept), task, text, size)
+    x, y = encoded(preprocessing, raw)
     notes.append(f"held out {len(held):,} of the {len(y):,} rows for testing")
-    how = replace(how, held_out={"checksum": fingerprint(x, y), "seed": seed})
-    return Dataset((x[kept], y[kept]), (x[held], y[held]), how, notes)
+    preprocessing = replace(preprocessing, held_out={"checksum": fingerprint(x, y), "seed": seed})
+    return Dataset((x[kept], y[kept]), (x[held], y[held]), preprocessing, notes)
 
 
 def read_test(
-    source: str | Path, target: str | None, how: Preprocessing | None
+    source: str | Path, target: str | None, preprocessing: Preprocessing | None
 ) -> tuple[Raw, bool]:
     """Return labelled examples to score a model on, and whether they are a test split."""
     raw, test = read(source, [])
     if raw.kind == "table":
-        table, trained = raw.x, how and how.target
+        table, trained = raw.x, preprocessing and preprocessing.target
         if target is None and trained and table.attrs["has_header"] != trained.isdigit():
             target = trained
         column = (
@@ -111,11 +113,19 @@ def read_test(
     return check_labelled(test or raw), test is not None
 
 
-def test_rows(raw: Raw, is_split: bool, how: Preprocessing) -> tuple[Pair, str]:
+def test_rows(raw: Raw, is_split: bool, preprocessing: Preprocessing) -> tuple[Pair, str]:
     """Preprocess examples and, if they are the training data, keep those that were held out."""
-    x, y = encoded(how, raw)
-    if not is_split and how.held_out and how.held_out["checksum"] == fingerprint(x, y):
-        held = _split(y if how.classes else np.zeros(len(y)), TEST_SHARE, how.held_out["seed"])[1]
+    x, y = encoded(preprocessing, raw)
+    if (
+        not is_split
+        and preprocessing.held_out
+        and preprocessing.held_out["checksum"] == fingerprint(x, y)
+    ):
+        held = _split(
+            y if preprocessing.classes else np.zeros(len(y)),
+            TEST_SHARE,
+            preprocessing.held_out["seed"],
+        )[1]
         return (x[held], y[held]), "the rows that training held out"
     return (x, y), "its test split" if is_split else "all its rows"
 
@@ -169,8 +179,8 @@ def bundled_name(source: str | Path) -> str | None:
     return source.lower() if isinstance(source, str) and source.lower() in BUNDLED else None
 
 
-def encoded(how: Preprocessing, raw: Raw) -> Pair:
-    return how.inputs(raw, strict=False), how.targets(raw)
+def encoded(preprocessing: Preprocessing, raw: Raw) -> Pair:
+    return preprocessing.inputs(raw, strict=False), preprocessing.targets(raw)
 
 
 def check_labelled(raw: Raw) -> Raw:

@@ -12,7 +12,7 @@ from jnn.core.arrays import Shape, as_float, spread, sum_leading
 from jnn.core.errors import ShapeError, positive
 from jnn.core.layer import Layer
 from jnn.core.trees import Params
-from jnn.layers.dense import dense_factors, init_linear
+from jnn.layers.dense import dense_factors, init_weight_and_bias
 from jnn.layers.window import Padding, Size, Window, check_images, normal_padding, pair
 
 
@@ -75,7 +75,9 @@ class Conv(Layer):
 
     def init(self, key: Array, shape: Shape) -> Params:
         size = Window.over(shape, self.kernel, self.stride, self.padding).size
-        return init_linear(key, (*size, shape[-1], self.features), self.bias, self.weight_init)
+        return init_weight_and_bias(
+            key, (*size, shape[-1], self.features), self.bias, self.weight_init
+        )
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
         return conv_forward(params, x, self.stride, self.padding)

@@ -58,7 +58,7 @@ class Dense(Layer):
         positive(self.features, "Dense features")
 
     def init(self, key: Array, shape: Shape) -> Params:
-        return init_linear(key, (shape[-1], self.features), self.bias, self.weight_init)
+        return init_weight_and_bias(key, (shape[-1], self.features), self.bias, self.weight_init)
 
     def transposed(self) -> Layer:
         return TransposedDense()
@@ -89,7 +89,9 @@ def check_features(params: Params, x: Array) -> None:
         )
 
 
-def init_linear(key: Array, shape: Shape, bias: bool, weight_init: Initializer | None) -> Params:
+def init_weight_and_bias(
+    key: Array, shape: Shape, bias: bool, weight_init: Initializer | None
+) -> Params:
     """A weight of ``shape``, Glorot-uniform by default, and a bias of zeros."""
     weight = (weight_init or glorot_uniform())(key, shape)
     return {"weight": weight} | ({"bias": jnp.zeros(shape[-1], weight.dtype)} if bias else {})

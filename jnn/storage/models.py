@@ -56,7 +56,7 @@ def load(source: str | Path | dict[str, Any] | list[Any], layers: Sequence[Any] 
     No code in or named by the file is run. A user's own layers and functions must be imported
     first, or given.
     """
-    how = None
+    preprocessing = None
     model: Layer
     if isinstance(source, dict | list):
         model, params = javascript.from_json(source)
@@ -74,21 +74,23 @@ def load(source: str | Path | dict[str, Any] | list[Any], layers: Sequence[Any] 
             model = description.build(header["model"], layers)
             for branch in header.get("empty", ()):
                 params = trees.merge(params, trees.nested(branch, {}))
-            how = header["preprocessing"] and Preprocessing(**header["preprocessing"])
-            _check(model, params, how)
+            preprocessing = header["preprocessing"] and Preprocessing(**header["preprocessing"])
+            _check(model, params, preprocessing)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} cannot be loaded: {error}") from None
     # JAX would round float64 to float32 unless told otherwise, so such arrays stay NumPy's.
     held = jax.tree.map(
         lambda a: jax.device_put(a) if jax.typeof(a).dtype == a.dtype else a, params
     )
-    return Stored(model, held, how)
+    return Stored(model, held, preprocessing)
 
 
-def _check(model: Layer, params: Params, how: Preprocessing | None) -> None:
+def _check(model: Layer, params: Params, preprocessing: Preprocessing | None) -> None:
     """Raise unless the parameters are finite and, as far as can be told, this model's."""
     check_finite(params)
-    if shape := getattr(model, "input_shape", None) or (how and tuple(how.shape)):
+    if shape := getattr(model, "input_shape", None) or (
+        preprocessing and tuple(preprocessing.shape)
+    ):
         check_like(params, parameter_shapes(model, shape))
         return
     _check_names(model, params, "")
@@ -98,10 +100,9 @@ def _check_names(layer: Any, params: Params, path: str) -> None:
     """With no shape to go by. How a user's own layer arranges its parameters is not known."""
     if computes_as(layer, Sequential, Residual, Parallel):
         children = layer.children()
-        for name in params.keys() - children.keys():
-            raise ValueError(
-                f"{trees.join(path, name)}: the model has no such layer; it has {', '.join(children)}"
-            )
+        if stray := params.keys() - children.keys():
+            place = trees.join(path, min(stray))
+            raise ValueError(f"{place}: the model has no such layer; it has {', '.join(children)}")
         for name, child in children.items():
             _check_names(child, params.get(name, {}), trees.join(path, name))
     elif type(layer) in (Dense, Conv) and np.shape(params.get("weight", 0))[-1:] != (

@@ -34,8 +34,8 @@ def read(path: str | Path, kind: str) -> tuple[dict[str, Any], Params]:
             header = json.loads(metadata["jnn"])
             if header["version"] not in range(1, VERSION + 1):
                 raise ValueError(
-                    f"its format is version {header['version']!r}, and this jnn reads up to {VERSION}. "
-                    "Upgrade jnn"
+                    f"its format is version {header['version']!r}, and this jnn reads up to "
+                    f"{VERSION}. Upgrade jnn"
                 )
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata.get("sha256") != _checksum(metadata["jnn"], arrays):

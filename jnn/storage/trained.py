@@ -38,8 +38,8 @@ class Stored:
         """
         found = []
         for source in sources:
-            x, how = self.inputs(source)
-            found += how.predictions(self.scores(x, how))
+            x, preprocessing = self.inputs(source)
+            found += preprocessing.predictions(self.scores(x, preprocessing))
         return found
 
     def evaluate(self, source: str | Path, target: str | None = None) -> dict[str, Any]:
@@ -49,34 +49,39 @@ class Stored:
     def inputs(self, source: Any) -> tuple[np.ndarray, Preprocessing]:
         """Return a source's examples as the model takes them, and the preprocessing used."""
         raw = loading.read_inputs(source)
-        how = self.preprocessing or self._assumed(raw)
-        return how.inputs(raw), how
+        preprocessing = self.preprocessing or self._assumed(raw)
+        return preprocessing.inputs(raw), preprocessing
 
     def test_set(
         self, source: str | Path, target: str | None = None
     ) -> tuple[Pair, Preprocessing, str]:
         """Return a source's test split, the rows that training held out, or else all of it."""
         raw, is_split = loading.read_test(source, target, self.preprocessing)
-        how = self.preprocessing or self._assumed(raw)
-        data, which = loading.test_rows(raw, is_split, how)
-        return data, how, which
+        preprocessing = self.preprocessing or self._assumed(raw)
+        data, which = loading.test_rows(raw, is_split, preprocessing)
+        return data, preprocessing, which
 
-    def scores(self, x: np.ndarray, how: Preprocessing) -> np.ndarray:
+    def scores(self, x: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
         """Return each class's probability, or a regression's values in the target's own units."""
-        loss = loss_for(self.model, how)
+        loss = loss_for(self.model, preprocessing)
         outputs = evaluation.predict(up_to_loss(self.model, loss), self.params, x)
-        if how.classes is None:
-            return how.values(outputs)
+        if preprocessing.classes is None:
+            return preprocessing.values(outputs)
         chances = evaluation.probabilities(outputs, loss)
         return np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
 
-    def metrics(self, data: Pair, how: Preprocessing) -> dict[str, Any]:
+    def metrics(self, data: Pair, preprocessing: Preprocessing) -> dict[str, Any]:
         """Return the accuracy and loss; in regression also the RMSE and R², and no accuracy."""
-        found = evaluation.evaluate(self.model, self.params, data, loss_for(self.model, how))
-        if how.classes is not None:
+        found = evaluation.evaluate(
+            self.model, self.params, data, loss_for(self.model, preprocessing)
+        )
+        if preprocessing.classes is not None:
             return {"accuracy": found["accuracy"], "loss": found["loss"]}
-        truth = how.values(data[1])
-        error, variance = ((self.scores(data[0], how) - truth) ** 2).mean(), truth.var(0).mean()
+        truth = preprocessing.values(data[1])
+        error, variance = (
+            ((self.scores(data[0], preprocessing) - truth) ** 2).mean(),
+            truth.var(0).mean(),
+        )
         r2 = float(1 - error / variance) if variance else None
         return {"accuracy": None, "loss": found["loss"], "rmse": math.sqrt(error), "r2": r2}
 

@@ -82,7 +82,8 @@ class Arrays:
             for laps, sizes in parts:
                 width = sum(sizes)
                 table = order[..., taken : (taken := taken + laps * width)]
-                table = table.reshape(len(rngs), -1, width)[which.reshape(np.shape(seeds))]
+                table = table.reshape(len(rngs), -1, width)
+                table = table[which] if np.ndim(seeds) else table[0]
                 capacity = max(1, min(room // width, together * laps))
                 for first in range(skip, table.shape[-2], capacity):
                     rows = table[..., first : first + capacity, :]
@@ -102,7 +103,7 @@ class Arrays:
         return [(int(laps), sizes) for laps, sizes in parts if laps]
 
     def _shuffled(self, rngs: list[np.random.Generator], epochs: int) -> np.ndarray:
-        order = np.empty((len(rngs), epochs, self.rows), np.int32)
+        order = aligned_empty((len(rngs), epochs, self.rows), np.int32)
         order[:] = np.arange(self.rows)
         if self.shuffle and self.steps_per_epoch > 1:
             for rng, rows in zip(rngs, order, strict=True):

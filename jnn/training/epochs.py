@@ -42,7 +42,11 @@ def stretches(
     blocks = job.source.blocks(seeds, range(history.epoch, job.epochs), history.open_steps)
     for block in prefetched(blocks):
         weights = _weights_by_step(block)
-        data, order = devices.place((block.data, block.order), job.mesh)
+        # The table is small, and on a CPU the call takes it faster than `jax.device_put` does.
+        data = devices.place(block.data, job.mesh)
+        order = (
+            block.order if loop.on_cpu and not job.mesh else devices.place(block.order, job.mesh)
+        )
         block, first, steps = block._replace(data=data, order=order), 0, len(block.sizes)
         while first < block.laps:
             last = min(first + max(1, int(rows // sum(block.sizes))), block.laps)
@@ -82,7 +86,9 @@ def _next_length(allowed: float, taken: int, seconds: float) -> float:
 def _weights_by_step(block: Block) -> np.ndarray:
     """How much each step counts in its epoch's mean loss."""
     if block.data.weight is None:
-        return np.tile(np.array(block.sizes, float), block.laps)
+        return np.broadcast_to(
+            np.array(block.sizes, float), (block.laps, len(block.sizes))
+        ).reshape(-1)
     by_row = devices.to_host(block.data.weight).astype(float)[block.order[..., : block.laps, :]]
     sums = np.add.reduceat(by_row, np.cumsum([0, *block.sizes[:-1]]), -1)
     return sums.reshape(*sums.shape[:-2], -1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jnn import losses
 from jnn.backends.folding import folded
@@ -53,7 +54,7 @@ def evaluate(
 
     Where the targets are classes there is ``"accuracy"`` too.
     """
-    model = up_to_loss(model, loss)
+    model, params = up_to_loss(model, loss), own_params(model, params)
     totals: Counter[str] = Counter()
     given = (
         [(inputs.unpack(data), 0)]
@@ -144,11 +145,12 @@ def _outputs(model: Layer, params: Params, x: Value, first_row: int = 0) -> Iter
     Few programs are compiled, since sizes are powers of two: the last chunk goes back over some
     rows. A user's layer, which might look across the rows, gets them all at once if they fit.
     """
+    params = own_params(model, params)
     predictor, rows = _predictor(model, params, x), count_rows(x)
     size = min(rows, predictor.most_rows)
     if size and not (predictor.model.has_users_code and size == rows):
         size = 1 << (size.bit_length() - 1)
-    leaves, waiting = jax.tree.leaves(own_params(model, params)), None
+    leaves, waiting = jax.tree.leaves(params), None
     for new in range(0, rows or 1, size or 1):
         start = min(new, rows - size)
         chunk = predictor.checker.inputs(
@@ -172,7 +174,7 @@ class _Predictor:
 
 
 def _predictor(model: Layer, params: Params, x: Value) -> _Predictor:
-    return _prepared(model, own_params(model, params), jax.tree.map(lambda a: a[:0], x))
+    return _prepared(model, params, _rows(x, 0, 0))
 
 
 @cached
@@ -192,11 +194,15 @@ def _chunk(model: Layer, params: Params, x: Value) -> Value:
 
 
 def _rows(value: Value, start: int, count: int) -> Value:
+    if type(value) is np.ndarray:  # a few microseconds count when one row is predicted
+        return value[start : start + count]
     return jax.tree.map(lambda array: array[start : start + count], value)
 
 
 def _collected(outputs: Value, repeated: int) -> Value:
-    return jax.tree.map(lambda array: np.asarray(array)[repeated:].copy(), outputs)
+    if isinstance(outputs, Array):
+        return np.asarray(outputs)[repeated:].copy()
+    return jax.tree.map(lambda array: _collected(array, repeated), outputs)
 
 
 def _joined(chunks: list[Value]) -> Value:

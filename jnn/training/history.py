@@ -38,9 +38,8 @@ class History:
             sizes = np.concatenate([self.open_sizes, sizes], -1)
         closed = ends[-1] if len(ends) else 0
         if closed:
-            starts = np.concatenate([[0], ends[:-1]])
-            sums = np.add.reduceat(losses[..., :closed] * sizes[..., :closed], starts, -1)
-            totals = np.maximum(np.add.reduceat(sizes[..., :closed], starts, -1), 1e-300)
+            sums = _by_epoch(losses[..., :closed] * sizes[..., :closed], ends)
+            totals = np.maximum(_by_epoch(sizes[..., :closed], ends), 1e-300)
             self._columns["loss"][..., self.epoch : self.epoch + len(ends)] = sums / totals
             self.epoch += len(ends)
         self.open_losses, self.open_sizes = losses[..., closed:].astype(float), sizes[..., closed:]
@@ -67,3 +66,9 @@ class History:
         if name not in self._columns:
             self._columns[name] = np.empty(self._shape)
         return self._columns[name]
+
+
+def _by_epoch(values: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Sums over the last axis. Epochs that end in one stretch are equally long, and may be tiny."""
+    steps = values.reshape(*values.shape[:-1], len(ends), -1)
+    return steps.sum(-1) if steps.shape[-1] > 8 else sum(np.moveaxis(steps, -1, 0), np.zeros(()))

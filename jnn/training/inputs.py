@@ -79,6 +79,8 @@ def unpack(data: Any) -> Batch:
 
 def numbers(given: Any, what: str) -> Value:
     """Return an array of rows of real numbers, or a dict or a tuple of such."""
+    if type(given) is np.ndarray and given.ndim and given.dtype.kind in "biuf":
+        return given
     if given is None and what != "x":
         return None
     if isinstance(given, Mapping) and given:
@@ -171,11 +173,17 @@ class Checker:
 
     def inputs(self, x: Value, rows: Any = 0) -> Value:
         """``rows`` is the number of the first row, or of each."""
-        if hasattr(x, "shape") and x.shape[1:] != (shape := example_shape(self.model, x.shape)):
-            x = x.reshape(len(x), *shape)
-        if (found := shapes_of(example_of(x))) != shapes_of(self.example):
+        if not isinstance(self.example, ShapeDtypeStruct) or not hasattr(x, "shape"):
+            self._check_shapes(shapes_of(example_of(x)))
+            return jax.tree.map(lambda array: _typed(array, self.dtype, "the inputs", rows), x)
+        if x.shape[1:] != self.example.shape:
+            self._check_shapes(example_shape(self.model, x.shape))
+            x = x.reshape(len(x), *self.example.shape)
+        return _typed(x, self.dtype, "the inputs", rows)
+
+    def _check_shapes(self, found: Any) -> None:
+        if found != shapes_of(self.example):
             raise ValueError(f"expected rows of shape {shapes_of(self.example)}, got {found}")
-        return jax.tree.map(lambda array: _typed(array, self.dtype, "the inputs", rows), x)
 
     def all_but_inputs(self, batch: Batch, first_row: int = 0) -> Batch:
         wide = np.promote_types("f4", self.dtype)
@@ -212,8 +220,10 @@ def _typed(values: Any, dtype: Any, what: str, rows: Any) -> Any:
     if on_accelerator(values) and values.dtype == dtype and _all_finite(values):
         return values
     values = np.asarray(values)
-    with np.errstate(over="ignore"):
-        floats = values.astype(dtype, copy=False)
+    floats = values
+    if values.dtype != dtype:
+        with np.errstate(over="ignore"):
+            floats = values.astype(dtype)
     for start, part in host.pieces(floats):
         if not np.isfinite(part).all():
             row, *place = np.argwhere(~np.isfinite(part))[0]

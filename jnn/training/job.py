@@ -57,7 +57,12 @@ class Job:
     def loop(self, build: Callable[..., Any], settings: Params) -> Loop:
         still = frozenset(itertools.filterfalse(self.objective.trains, trees.flatten(self.shapes)))
         optimizer = driven(build, settings, self.shapes, still)
-        program = Snapshot((self.model, self.objective)), tuple(self.digests.items()), optimizer
+        program: Any = (
+            Snapshot((self.model, self.objective)),
+            tuple(self.digests.items()),
+            optimizer,
+        )
+        program += (jax.default_prng_impl.value,)  # jit itself overlooks this setting
         is_cpu = self.mesh.devices.flat[0].platform == "cpu" if self.mesh else on_cpu()
         return Loop(Step(self.objective, optimizer), program, self.mesh, is_cpu)
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jnn.backprop.functions import on_kernels
 from jnn.backprop.objective import Batch
 from jnn.training import devices
 from jnn.training.batches import Block
@@ -32,7 +33,7 @@ class Loop:
     is_mapped: bool = False  # over the runs of a sweep
 
     def run(self, state: State, block: Block, first: int, last: int) -> tuple[State, np.ndarray]:
-        """Train on the laps ``block.order[first:last]``. Returns the state, and each step's loss."""
+        """Train on the laps from ``first`` to ``last``. Returns the state, and each loss."""
         whole, rest = divmod(last - first, FIXED_LAPS)
         losses = []
         with devices.using(self.mesh):
@@ -86,7 +87,8 @@ class Loop:
         """Take a step for each size. All are equal but the last."""
 
         def step(state: State, rows: Array) -> tuple[State, Array]:
-            return self.step(state, devices.shared_out(take(data, rows), self.mesh))
+            fast = replace(self.step, objective=on_kernels(self.step.objective))
+            return fast(state, devices.shared_out(take(data, rows), self.mesh))
 
         losses = []
         if len(sizes) > 1:

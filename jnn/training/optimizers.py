@@ -52,7 +52,7 @@ class Optimizer:
         grads: Params,
         gradient: Any,
     ) -> tuple[Params, Any]:
-        """Return the new parameters and state. ``gradient`` gives the loss and its gradient anew."""
+        """Return the new parameters and state. ``gradient`` serves those that try other points."""
 
         def at(shown: Params) -> tuple[Array, Params]:
             value, grads, _ = gradient(trees.merge(params, shown))

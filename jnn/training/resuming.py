@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from jnn import host
+from jnn.core import trees
 from jnn.core.arrays import count_rows
 from jnn.core.layer import Layer
 from jnn.core.shapes import example_of, shapes_of
@@ -68,7 +69,7 @@ def check_same(then: dict[str, Any], now: dict[str, Any], model: Layer, refusal:
     changes += [
         f"layer {path} is new"
         for path, _ in model.walk()
-        if not any(f"{path}/".startswith(f"{known}/".lstrip("/")) for known in stored)
+        if not any(trees.is_inside(path, known) for known in stored)
     ]
     if not changes and not _is_as(model, old.get("the model", new["the model"])):
         changes.append(f"the model was {old['the model']} and is now {new['the model']}")
@@ -89,9 +90,9 @@ def check_same(then: dict[str, Any], now: dict[str, Any], model: Layer, refusal:
         raise ValueError(f"{refusal}: {'; '.join(changes)}")
     if not is_comparable:
         warnings.warn(
-            f"this checkpoint is from {then.get('traced by', 'jnn 0.1')}, so it cannot show whether "
-            "the code of the optimizer, or of your own layers and loss, has changed. Their "
-            "settings and the data are the same",
+            f"this checkpoint is from {then.get('traced by', 'jnn 0.1')}, so it cannot show "
+            "whether the code of the optimizer, or of your own layers and loss, has changed. "
+            "Their settings and the data are the same",
             stacklevel=4,
         )
 

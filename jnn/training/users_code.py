@@ -17,7 +17,7 @@ def check_statistics(objective: Objective, params: Params, batch: Batch) -> None
     """A model whose statistics stayed as they began would train well, and then predict badly."""
 
     def running(params: Params, x: Any) -> Params:
-        return objective.forward(params, x, Training(jax.random.key(0)), fast=False).running()
+        return objective.forward(params, x, Training(jax.random.key(0))).running()
 
     kept = [p for p in trees.flatten(params) if trees.is_statistic(p) and p not in objective.frozen]
     updated = trees.flatten(jax.eval_shape(running, params, batch.x)) if kept else {}
@@ -36,7 +36,7 @@ def traced_digests(
     example, rule = example_of(batch.x), objective.rule
 
     def of_model(key: Any, params: Params, batch: Batch) -> Any:
-        forward = objective.forward(params, batch.x, Training(key), fast=False)
+        forward = objective.forward(params, batch.x, Training(key))
         feedback = rule.feedback(key, model, example) if rule else None
         grads, _ = objective.backward(forward, forward.outputs, feedback)
         return model.init(key, shapes_of(example)), forward.outputs, forward.running(), grads

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def progress_bar(show: bool | None, total: float) -> Iterator[Callable[[float, str], None]]:
-    """Yield ``update(done, text)``. Unless told, the bar shows if standard error is a terminal."""
+    """Yield ``update(amount, text)``. By default the bar shows if standard error is a terminal."""
     if not (sys.stderr.isatty() if show is None else show):
-        yield lambda done, text: None
+        yield lambda amount, text: None
         return
     from rich import console, progress
 
@@ -26,7 +26,7 @@ def progress_bar(show: bool | None, total: float) -> Iterator[Callable[[float, s
         *columns, console=screen, transient=True, redirect_stdout=sys.stdout.isatty()
     ) as bar:
         task = bar.add_task("compiling", total=total)
-        yield lambda done, text: bar.update(task, completed=done, description=text)
+        yield lambda amount, text: bar.update(task, completed=amount, description=text)
 
 
 @contextlib.contextmanager

@@ -104,7 +104,7 @@ def test_a_users_container_is_as_good_as_jnns(kind, tmp_path, cpu):
     signs = (jnn.trace(m, *arguments, rule=jnn.rules.SignSymmetry()) for m in (model, twin))
     assert_close(*(record["block"].dinput for record in signs))
     jnn.save(tmp_path / "model.safetensors", model, run.params)
-    assert jnn.load(tmp_path / "model.safetensors").model == model
+    assert jnn.load(tmp_path / "model.safetensors", [kind]).model == model
 
 
 def test_statistics_that_nothing_updates_are_refused():

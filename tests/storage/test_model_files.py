@@ -187,7 +187,8 @@ def test_a_swapped_backward_is_restored_or_else_refuses_to_train(tmp_path):
         def surrogate(params, x, dy):
             return {}, 7 * dy
         swapped = jnn.rules.WithBackward(jnn.ReLU(), surrogate)
-        jnn.save(sys.argv[1], jnn.Sequential(jnn.rules.straight_through(jnn.Tanh()), swapped), {})"""
+        model = jnn.Sequential(jnn.rules.straight_through(jnn.Tanh()), swapped)
+        jnn.save(sys.argv[1], model, {})"""
     finished(python("-c", code, path := tmp_path / "model.safetensors"))
     x, lost = np.float32([[-1, 0]]), jnn.load(path).model
     assert jnn.predict(lost, {}, x).tolist() == [[0, 0]]

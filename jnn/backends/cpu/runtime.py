@@ -66,7 +66,7 @@ def worker(job_address: int) -> int:
         stage = stage_at(plan + PLAN_BYTES, number)
         while read(job_address + FINISHED) < earlier_blocks:
             give_way()
-        lowest, done = stage.blocks, 0  # of the blocks that this scratch has served
+        lowest, finished = stage.blocks, 0  # of the blocks that this scratch has served
         # A core takes the same part in every kernel if it can, since its cache holds those images.
         own, tries = max(this_core(), 0) % stage.parts, 0
         while tries < stage.parts and fetch_add(taken + LINE * own + 8, 1):
@@ -83,8 +83,8 @@ def worker(job_address: int) -> int:
                 start = first + fetch_add(taken + LINE * part, share)
                 for block in range(start, min(start + share, last)):
                     run_block(plan, stage, job.buffers, block, scratch, lowest, words)
-                    lowest, done = min(lowest, block), done + 1
-        fetch_add(job_address + FINISHED, done)
+                    lowest, finished = min(lowest, block), finished + 1
+        fetch_add(job_address + FINISHED, finished)
         taken, earlier_blocks = taken + LINE * stage.parts, earlier_blocks + stage.blocks
     fetch_add(job_address + LEFT, in_time)
     if fetch_add(job_address + OWNERS, -1) == 1:
@@ -99,8 +99,8 @@ def run_block(
     """Make each of a stage's calls on one block, with the scratch of ``part``."""
     for i in range(stage.count):
         step = call_at(plan + stage.calls, i)
-        is_done = step.once and step.first_block <= lowest < step.last_block
-        if is_done or not step.first_block <= block < step.last_block:
+        has_run = step.once and step.first_block <= lowest < step.last_block
+        if has_run or not step.first_block <= block < step.last_block:
             continue
         slot = step.routine % SLOTS
         while slot_at(routine_table(), slot).routine != step.routine:
