@@ -5,7 +5,11 @@ import os
 import signal
 
 # The tests are small and many, so compiling is most of their time.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes "
+    "--xla_cpu_parallel_codegen_split_count=1",
+)
 # The kernels are compiled once for all the tests' processes, and not into the user's own cache.
 os.environ["XDG_CACHE_HOME"] = os.path.join(os.path.dirname(__file__), ".kernel_cache")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -17,6 +21,7 @@ import pytest
 gc.freeze()
 gc.set_threshold(200_000)  # tracing makes millions of objects that live on
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, database=None)

@@ -2,6 +2,8 @@
 
 import json
 import re
+import runpy
+import sys
 
 import numpy as np
 import pytest
@@ -19,8 +21,11 @@ PRINTS = {
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py")))
-def test_quick_mode(name, tmp_path):
-    printed = finished(python(ROOT / "experiments" / f"{name}.py", "--quick", cwd=tmp_path))
+def test_quick_mode(name, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, "--quick"])
+    runpy.run_path(str(ROOT / "experiments" / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
     assert re.search(PRINTS[name], printed), printed
 
 

@@ -12,8 +12,11 @@ from jax.extend.core import Literal
 from jnn.core import trees
 from jnn.core.arrays import count_rows, scale_rows, widened
 from jnn.core.layer import forward as run_forward
+from jnn.core.reuse import is_ours
+from jnn.core.shapes import batch_of, example_of
 from jnn.core.trees import Params
 from jnn.core.visits import Pass, Visit
+from jnn.core.wrapper import unwrapped
 
 GRADIENT_BYTES = 16 << 20
 """Norms build per-example gradients for as many rows at a time as fit in this."""
@@ -51,11 +54,11 @@ def uses_by_parameter(
     A container answers for a gradient itself unless it hands on a child's untouched, as it does
     not if it has a parameter of its own, computes a child's, or gives a child other rows.
     """
-    rows, places = count_rows(forward.outputs), _places_by_path(forward)
+    places, off_rows = _places_by_path(forward), _paths_off_the_rows(forward)
     uses: list[Use] = []
     handed_on: dict[int, Any] = {}
     for visit in visits:
-        if any(a.shape[:1] != (rows,) for a in jax.tree.leaves(visit.dy)):
+        if visit.path in off_rows:
             continue
         gradients = trees.flatten(visit.dparams)
         known = {name: p for name, p in places.get(visit.path, {}).items() if name in gradients}
@@ -82,6 +85,27 @@ def uses_by_parameter(
         groups = [g for g in groups if not any(g is each for each in sharing)]
         groups.append([use, *(other for group in sharing for other in group)])
     return groups
+
+
+def _paths_off_the_rows(forward: Pass) -> set[str]:
+    """The layers to which a user's container gives a first axis that is not the batch's.
+
+    That axis may have the batch's length by chance, so this traces a batch of another length.
+    """
+    model, params, x, training = forward.arguments
+    layers = [unwrapped(layer) for _, layer in model.walk(containers=True)]
+    if all(is_ours(type(layer)) for layer in layers if layer.children()):
+        return set()
+    paths: set[str] = set()
+
+    def note(params: Params, x: Any, training: Any) -> None:
+        for visit in Pass(model, params, x, training).visits:
+            if any(y.shape[:1] != (count_rows(x),) for y in jax.tree.leaves(visit.y)):
+                paths.add(visit.path)
+
+    for rows in count_rows(x), count_rows(x) + 1:
+        jax.eval_shape(note, params, batch_of(example_of(x), rows), training)
+    return paths
 
 
 def _places_by_path(forward: Pass) -> dict[str, dict[str, str]]:

@@ -80,6 +80,11 @@ class Objective:
     ) -> tuple[Params, list[Visit]]:
         if self.rule is None:
             return forward.backward(doutputs)
+        for visit in forward.enclosed:
+            if visit.layer.linear:
+                raise ValueError(
+                    f"{visit.path}: a learning rule cannot reach inside a scan or vmap"
+                )
         return forward.backward(doutputs, self.rule.stepper(feedback or {}, doutputs))
 
     def trains(self, path: str) -> bool:

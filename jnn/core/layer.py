@@ -23,6 +23,12 @@ class Training:
 
     key: Array
 
+    def of_child(self, name: str) -> "Training":
+        """A child's key follows from its name and, if it runs again, from how often it has run."""
+        calls = vars(self).get("calls", {})  # kept while a user's container runs
+        calls[name] = calls.get(name, 0) + 1
+        return Training(key_of(self.key, name if calls[name] == 1 else f"{name}/{calls[name]}"))
+
 
 @dataclass(frozen=True, eq=False)
 class Layer:
@@ -118,11 +124,11 @@ class Layer:
         return init_children(self, key, shape, own or {})
 
     def forward_child(
-        self, name: str, params: Params, x: Value, training: Training | None = None
+        self, name: str, params: Params, x: Value, training: Training | None
     ) -> tuple[Value, Any]:
         """Run a child on its part of this container's ``params``, with a key of its own."""
         child = self.children()[name]
-        mode = Training(key_of(training.key, name)) if training and child.modal else None
+        mode = training.of_child(name) if training and child.modal else None
         with scope(name):
             return forward(child, params.get(name, {}), x, mode)
 

@@ -77,7 +77,7 @@ class NamedLayers(Layer):
         return twin
 
     def forward_child(
-        self, name: str, params: Params, x: Value, training: Training | None = None
+        self, name: str, params: Params, x: Value, training: Training | None
     ) -> tuple[Value, Any]:
         if not isinstance(training, Training | None):
             raise TypeError("training mode is given as jnn.Training(key), not a bare key or flag")

@@ -138,7 +138,8 @@ def _sites(model: Layer, example: Any) -> tuple[Site, ...]:
     layers, found = dict(model.walk(containers=True)), {}
 
     def run(x: Value, params: Params) -> None:
-        for visit in Pass(model, params, x).visits:
+        traced = Pass(model, params, x)
+        for visit in *traced.enclosed, *traced.visits:
             own = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, a.dtype), visit.params)
             ends = (shapes_of(example_of(value)) for value in (visit.x, visit.y))
             found[visit.path] = Site(visit.path, layers[visit.path], own, *ends)

@@ -1,10 +1,11 @@
 """What each subclass of `Layer` is given when it is defined, so that its author need not ask."""
 
+import copy
 import functools
 import inspect
 from typing import Any
 
-from jnn.core.reuse import settings_of
+from jnn.core.reuse import is_ours, settings_of
 
 
 def adopt(kind: Any, base: Any) -> None:
@@ -16,11 +17,13 @@ def adopt(kind: Any, base: Any) -> None:
     if ("forward" in own or "backward" in own) and "factors" not in own:
         kind.factors = None  # those that it would inherit are of other mathematics
     if "forward" in own:
-        takes_mode = "training" in inspect.signature(kind.forward).parameters
+        takes_mode = list(inspect.signature(kind.forward).parameters)[-1:] == ["training"]
         if takes_mode and not kind.modal and "modal" not in own:
             kind.modal = True
         if kind.backward is base.backward:
             kind.forward = _saving_arguments(own["forward"], base)
+        if takes_mode and not is_ours(kind):
+            kind.forward = _counting_calls(own["forward"])
 
 
 def computes_as(layer: Any, *kinds: Any) -> bool:
@@ -30,6 +33,22 @@ def computes_as(layer: Any, *kinds: Any) -> bool:
         isinstance(layer, kind) and own.forward is kind.forward and own.backward is kind.backward
         for kind in kinds
     )
+
+
+def _counting_calls(forward: Any) -> Any:
+    """Give a forward a `Training` of its own, in which it counts how often each child has run."""
+
+    @functools.wraps(forward)
+    def method(self: Any, params: Any, x: Any, *mode: Any, **named: Any) -> Any:
+        training = copy.copy(mode[0] if mode else named.pop("training", None))
+        counts = getattr(training, "__dict__", {})
+        counts["calls"] = dict(counts.get("calls", {}))
+        try:
+            return forward.__get__(self, type(self))(params, x, training, *mode[1:], **named)
+        finally:
+            del counts["calls"]  # a backward that runs a child again must get its first key
+
+    return method
 
 
 def _saving_arguments(forward: Any, base: Any) -> Any:

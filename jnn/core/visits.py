@@ -46,6 +46,8 @@ class Pass:
         self.params, self._scope = params, get_opaque_trace_state()
         self.step: Callable[[Visit], Any] = backpropagate
         self._noted: list[Visit] = []
+        self.enclosed: list[Visit] = []  # inside a scan or a vmap: only their shapes may be read
+        self.arguments = model, params, x, training
         self._model = model.map(lambda path, layer: _Watched(layer, path, self))
         self.outputs, self._saved = forward(self._model, params, x, training)
         self.visits = tuple(self._noted)  # each container after its children
@@ -82,8 +84,7 @@ class Pass:
         return get_opaque_trace_state() == self._scope
 
     def note(self, visit: Visit) -> None:
-        if self.is_current:
-            self._noted.append(visit)
+        (self._noted if self.is_current else self.enclosed).append(visit)
 
 
 @dataclass(frozen=True)

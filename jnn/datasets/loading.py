@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from jnn.core.arrays import as_value, count_rows
 from jnn.datasets import bundled, cells, idx, inference, pictures, tables
 from jnn.datasets.arrays import read_arrays
 from jnn.datasets.bundled import Pair
@@ -130,15 +132,18 @@ def test_rows(raw: Raw, is_split: bool, preprocessing: Preprocessing) -> tuple[P
     return (x, y), "its test split" if is_split else "all its rows"
 
 
-def hold_out(data: Pair, share: float, seed: int = 0) -> tuple[Pair, Pair]:
-    """Split ``(x, y)`` in two, the second a ``share`` of the rows: of each class, for labels."""
+def hold_out(data: Any, share: float, seed: int = 0) -> tuple[Any, Any]:
+    """Split ``(x, y)`` or ``(x, y, weight)`` in two, the second a ``share`` of the rows.
+
+    If y is labels, it is that share of each class.
+    """
     if not 0 < share < 1:
         raise ValueError(f"the share to hold out must be between 0 and 1, got {share}")
-    x, y = map(np.asarray, data)
-    kept, held = _split(
-        y if y.ndim == 1 and y.dtype.kind in "iu" else np.zeros(len(y)), share, seed
-    )
-    return (x[kept], y[kept]), (x[held], y[held])
+    parts = tuple(as_value(part, np.asarray) for part in data)
+    y = parts[1]
+    is_labels = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"
+    kept, held = _split(y if is_labels else np.zeros(count_rows(parts)), share, seed)
+    return jax.tree.map(lambda a: a[kept], parts), jax.tree.map(lambda a: a[held], parts)
 
 
 def read(source: str | Path, notes: list[str]) -> tuple[Raw, Raw | None]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jnn.core.layer import changed
 from jnn.core.trees import Params
 from jnn.training import devices
 from jnn.training.batches import Block, prefetched
@@ -89,19 +90,23 @@ def _weights_by_step(block: Block) -> np.ndarray:
         return np.broadcast_to(
             np.array(block.sizes, float), (block.laps, len(block.sizes))
         ).reshape(-1)
-    by_row = devices.to_host(block.data.weight).astype(float)[block.order[..., : block.laps, :]]
+    by_row = devices.to_host(block.data.weight)[block.order[..., : block.laps, :]].astype(float)
     sums = np.add.reduceat(by_row, np.cumsum([0, *block.sizes[:-1]]), -1)
     return sums.reshape(*sums.shape[:-2], -1)
 
 
 def _scores(job: Job, params: Params, runs: tuple[int, ...]) -> dict[str, Any]:
     params = jax.device_get(params) if runs else params
+    model, loss = job.model, job.objective.loss
+    if job.digests:  # so that no program serves which was compiled before a closure changed
+        model = changed(model, traced_as=job.digests)
+        loss = changed(loss, traced_as=job.digests) if "the loss" in job.digests else loss
     each = [
         evaluate(
-            job.model,
+            model,
             jax.tree.map(lambda a, i=i: a[i] if i else a, params),
             job.validation,
-            job.objective.loss,
+            loss,
         )
         for i in np.ndindex(runs)
     ]

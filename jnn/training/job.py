@@ -220,7 +220,10 @@ def _frozen(params: Params, names: Sequence[str]) -> frozenset[str]:
     for name in [names] if isinstance(names, str) else names:
         found = fnmatch.filter(paths, name) + fnmatch.filter(paths, f"{name}/*")
         if not found:
-            raise ValueError(f"cannot freeze {name!r}: the parameters are {', '.join(paths)}")
+            raise ValueError(
+                f"cannot freeze {name!r}: the parameters are {', '.join(paths)}. "
+                "A Tied layer is frozen with the layer that it names"
+            )
         frozen.update(found)
     if all(path in frozen or trees.is_statistic(path) for path in paths):
         raise ValueError(

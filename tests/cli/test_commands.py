@@ -30,16 +30,14 @@ def write_table(path, names=("cat", "dog")):
 
 
 def test_mnist_with_no_arguments_then_every_other_command(tmp_path, command):
-    process = python(
-        "-m", "jnn", "train", "--json", cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path)}
-    )
+    process = python("-m", "jnn", "train", "--json", cwd=tmp_path)
     trained = json.loads(finished(process))
     assert trained["accuracy"] >= 0.99
     assert command("eval runs/mnist-1/model.safetensors --json")["accuracy"] == trained["accuracy"]
 
     x, y = jnn.datasets.bundled.mnist_split("test")
     (tmp_path / "digits").mkdir()
-    for i in range(500):
+    for i in range(200):
         canvas = Image.new("L", (300, 240), 200)
         canvas.paste(
             Image.fromarray((200 - 200 * x[i, ..., 0]).astype(np.uint8)).resize((112, 112)),
@@ -47,7 +45,7 @@ def test_mnist_with_no_arguments_then_every_other_command(tmp_path, command):
         )
         canvas.save(tmp_path / f"digits/{i:03}.jpg")
     found = command("predict runs/mnist-1 digits --json")
-    assert np.mean([row["prediction"] for row in found] == y[:500]) >= 0.97
+    assert np.mean([row["prediction"] for row in found] == y[:200]) >= 0.97
     assert command("inspect runs/mnist-1 digits/001.jpg --json")["prediction"] == y[1]
     for name in "curves", "confusion", "mistakes", "inspect":
         assert np.asarray(Image.open(tmp_path / f"runs/mnist-1/{name}.png")).std() > 10

@@ -131,6 +131,9 @@ class Odd(jnn.Layer):
             return jax.lax.scan(lambda h, _: self.dense.forward(own, h), x, length=2)[0], None
         if self.use == "rows":
             return self.dense.forward(own, x.repeat(2, 0))[0][::2], None
+        if self.use == "time first":  # of the batch's length, by chance
+            steps = jnp.stack([jnp.sin(t * x) for t in range(6)])
+            return self.dense.forward(own, steps)[0].sum(0), None
         if self.use == "computed":
             return self.dense.forward(own | {"weight": jnp.sin(own["weight"])}, x)[0], None
         return self.dense.forward(own, x)[0] @ own["weight"].T, None
@@ -145,7 +148,9 @@ class Listed(jnn.Layer):
 
 
 @pytest.mark.parametrize(
-    "layer", [*map(Odd, ["scan", "rows", "computed", "direct"]), Noise(), Listed()], ids=repr
+    "layer",
+    [*map(Odd, ["scan", "rows", "time first", "computed", "direct"]), Noise(), Listed()],
+    ids=repr,
 )
 def test_each_examples_gradient_in_unusual_layers(layer, tmp_path):
     model, (x, y), mode = jnn.Sequential(layer, jnn.Dense(3)), blobs(6), jnn.Training(KEY)
@@ -158,6 +163,26 @@ def test_each_examples_gradient_in_unusual_layers(layer, tmp_path):
     assert jnn.trace(model, params, x, y).first_nonfinite() is None
     jnn.save(tmp_path / "model.safetensors", model, params)
     assert_same(jnn.load(tmp_path / "model.safetensors").params, params)
+
+
+def test_a_rule_that_cannot_reach_a_layer_is_refused():
+    with pytest.raises(ValueError, match="odd1/dense: a learning rule cannot reach inside a scan"):
+        jnn.fit(jnn.Sequential(Odd("scan")), blobs(), rule=jnn.rules.FeedbackAlignment())
+
+
+def test_a_child_that_runs_twice_draws_twice():
+    @dataclass(frozen=True)
+    class Again(jnn.Layer):
+        body: jnn.Layer
+
+        def forward(self, params, x, training=None):
+            x = self.forward_child("body", params, x, training)[0]
+            return self.forward_child("body", params, x, training)[0], None
+
+    layer, x, mode = Again(jnn.Dropout(0.5)), np.ones((100, 100), "f4"), jnn.Training(KEY)
+    y, saved = layer.forward({}, x, mode)
+    assert (y > 0).mean() == pytest.approx(0.25, abs=0.02)
+    assert_same((layer.backward({}, saved, x)[1], layer.forward({}, x, mode)[0]), (y, y))
 
 
 def test_a_tied_autoencoder_by_arithmetic():

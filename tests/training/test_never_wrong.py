@@ -113,6 +113,7 @@ def test_a_weight_of_three_is_three_copies():
         MLP, (x, y, weight), optimizer=optax.sgd(0), batch_size=4, params=expected.params
     )
     assert_close(by_batch.history["loss"][0], expected.history["val_loss"][-1])
+    assert [len(part[2]) for part in jnn.datasets.hold_out(({"x": x}, None, weight), 0.5)] == [3, 3]
     for wrong, message in (-weight, "row 0 has the weight -3"), (weight[:5], "but 5 weights"):
         with pytest.raises(ValueError, match=message):
             jnn.fit(MLP, (x, y, wrong))
@@ -152,8 +153,11 @@ def test_a_changed_closure_has_its_own_program():
         ([[1.0]], [0]),
     )
     loss, optimizer = jnn.Loss(value), optax.GradientTransformation(lambda _: (), update)
+    scaled = jnn.Sequential(model, jnn.Lambda(lambda x: scale * x))
     for scale in 1.0, 2.0, 3.0:
         assert jnn.fit(model, data, loss, optimizer, params=params).params["weight"] == 1 - scale**2
+        run = jnn.fit(scaled, data, loss, optax.sgd(0), params={"dense1": params}, validation=data)
+        assert run.history["val_loss"] == scale**2
         assert jnn.evaluate(model, params, data, jnn.Loss(value))["loss"] == scale
         assert jnn.value_and_grad(model, jnn.Loss(value))(params, *data)[0] == scale
 
