@@ -1,13 +1,14 @@
 """Drive any Optax optimizer, or say at once why not."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -41,7 +42,7 @@ class Optimizer:
     callbacks: Any = None  # if it calls Python, which no digest shows: something unique
 
     def init(self, settings: Params, params: Params) -> Any:
-        return self.build(**settings).init(self._shown(params))
+        return self.build(**settings).init(self.shown(params))
 
     def update(
         self,
@@ -58,9 +59,9 @@ class Optimizer:
             value, grads, _ = gradient(trees.merge(params, shown))
             return value, self._without_still(grads)
 
-        shown, grads = self._shown(params), self._without_still(grads)
+        shown, grads = self.shown(params), self._without_still(grads)
         updates, new = optax.with_extra_args_support(self.build(**settings)).update(
-            grads, state, shown, **_offered(self.extras, loss, grads, at)
+            grads, state, shown, **offered(self.extras, loss, grads, at)
         )
         moved = trees.select(optax.apply_updates(shown, updates), lambda p: p not in self.still)
         return trees.merge(params, moved), trees.cast_like(new, state)
@@ -76,12 +77,12 @@ class Optimizer:
             params = trees.merge(params, trees.unflatten(own))
         return params
 
-    def _shown(self, params: Params) -> Params:
+    def shown(self, params: Params) -> Params:
         return params if self.is_shown_all else trees.select(params, lambda p: p not in self.still)
 
     def _without_still(self, grads: Params) -> Params:
         zeros = trees.zeros_like(trees.select(grads, self.still.__contains__))
-        return self._shown(trees.merge(grads, zeros))
+        return self.shown(trees.merge(grads, zeros))
 
 
 def driven(
@@ -91,6 +92,44 @@ def driven(
 
     Each call of ``optax.adam(1e-3)`` makes new functions, and `jax.jit` would compile for each.
     """
+    held = [] if settings else _held_by(build())
+    if not held or not all(map(_is_optaxs_own, held)):
+        return _traced(build, settings, params, still)
+    # Nothing in it can change, so what it is made of tells what it computes.
+    parts = tuple(getattr(part, "__code__", repr(part)) for part in held)
+    key = parts, str(params), still, jax.enable_x64.value
+    if key not in _known:
+        _known[key] = _traced(build, settings, params, still)
+    return replace(_known[key], build=build)
+
+
+_known: dict[Any, Optimizer] = {}
+
+
+def _held_by(value: Any, depth: int = 0) -> list[Any]:
+    """An optimizer's functions, and all that their closures hold."""
+    if isinstance(value, tuple):
+        inner, own = list(value), [f"{len(value)} items"]
+    else:
+        cells = getattr(value, "__closure__", None) or ()
+        inner, own = [cell.cell_contents for cell in cells], [value]
+        inner += getattr(value, "__defaults__", None) or ()
+    return (
+        own + [part for each in inner for part in _held_by(each, depth + 1)]
+        if depth < 12
+        else [...]
+    )
+
+
+def _is_optaxs_own(part: Any) -> bool:
+    if isinstance(part, FunctionType):
+        return part.__module__.startswith("optax.")
+    return isinstance(part, bool | int | float | str | np.dtype | None)
+
+
+def _traced(
+    build: Callable[..., Any], settings: Params, params: Params, still: frozenset[str]
+) -> Optimizer:
     errors = []
     for is_shown_all, extras in itertools.product((False, True), EXTRAS):
         optimizer = Optimizer(build, still, is_shown_all, extras)
@@ -98,9 +137,9 @@ def driven(
         def first_step(
             settings: Params, params: Params, grads: Params, own: Any = optimizer
         ) -> Any:
-            _refuse_known(build(**settings).update)
+            _refuse_known(build(**settings))
             state = own.init(settings, params)
-            return state, own.update(settings, state, params, _bowl(params)[0], grads, _bowl)
+            return state, own.update(settings, state, params, bowl(params)[0], grads, bowl)
 
         try:
             program = jax.make_jaxpr(first_step)(settings, params, params)
@@ -117,24 +156,19 @@ def driven(
     ]
 
 
-def _offered(extras: tuple[str, ...], loss: Array, grads: Params, at: Any) -> dict[str, Any]:
+def offered(extras: tuple[str, ...], loss: Array, grads: Params, at: Any) -> dict[str, Any]:
     """The optimizer takes `jax.grad` of the function offered, and gets the hand-coded gradient."""
     function = jax.custom_vjp(lambda shown: at(shown)[0])
     function.defvjp(at, lambda grads, scale: (jax.tree.map(lambda g: g * scale, grads),))
-    offered = {"value": loss, "grad": grads, "value_fn": function, "obj_fn": function}
-    offered["grad_fn"] = lambda shown, _: at(shown)[1]
-    return {name: offered[name] for name in extras}
+    everything = {"value": loss, "grad": grads, "value_fn": function, "obj_fn": function}
+    everything["grad_fn"] = lambda shown, _: at(shown)[1]
+    return {name: everything[name] for name in extras}
 
 
-def _refuse_known(function: Any, depth: int = 0) -> None:
-    """Look through the functions that a chain or a wrapper holds."""
-    name = getattr(function, "__qualname__", "").partition(".")[0]
-    if name in REFUSED and function.__module__.startswith("optax"):
-        raise _Refused(f"fit cannot use optax's {name}, which {REFUSED[name]}")
-    for cell in getattr(function, "__closure__", None) or () if depth < 6 else ():
-        held = cell.cell_contents
-        for inner in held if isinstance(held, tuple) else [held]:
-            _refuse_known(inner, depth + 1)
+def _refuse_known(optimizer: Any) -> None:
+    for part in filter(_is_optaxs_own, _held_by(optimizer)):
+        if (name := getattr(part, "__qualname__", "").partition(".")[0]) in REFUSED:
+            raise _Refused(f"fit cannot use optax's {name}, which {REFUSED[name]}")
 
 
 def schedule_free_parts(state: Any) -> list[Any]:
@@ -143,37 +177,7 @@ def schedule_free_parts(state: Any) -> list[Any]:
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
-def _bowl(params: Params) -> tuple[Array, Params, Params]:
+def bowl(params: Params) -> tuple[Array, Params, Params]:
     """A stand-in for the model's loss and gradient: the sum of squares."""
     value = sum(((w * w).sum() for w in jax.tree.leaves(params)), start=jnp.zeros(()))
     return value, jax.tree.map(lambda w: 2 * w, params), {}
-
-
-def signature(optimizer: Optimizer, params: Params) -> list[float] | None:
-    """Measure how far an optimizer moves, at several places in its schedule, for set gradients.
-
-    Unlike its digest, this stays the same in another version of JAX. One that calls Python, as to
-    log its gradients, must see no invented ones, and has no signature.
-    """
-    return None if optimizer.callbacks else _signature(optimizer, params).tolist()
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _signature(optimizer: Optimizer, params: Params) -> Array:
-    ones = jax.tree.map(jnp.ones_like, optimizer._shown(params))
-    transform = optax.with_extra_args_support(optimizer.build())
-
-    def probe(state: Any, case: tuple[Array, Array]) -> tuple[Any, Array]:
-        count, size = case
-        state = jax.tree.map(
-            lambda s: jnp.full_like(s, count) if s.dtype == jnp.int32 and not s.ndim else s, state
-        )
-        grads = jax.tree.map(lambda one: one * size.astype(one.dtype), ones)
-        offered = _offered(optimizer.extras, _bowl(ones)[0], grads, lambda w: _bowl(w)[:2])
-        updates, new = transform.update(grads, state, ones, **offered)
-        means = jnp.stack([u.astype(jnp.float32).mean() for u in jax.tree.leaves(updates)])
-        return trees.cast_like(new, state), means
-
-    counts = jnp.array([1, 2, 3, 10, 30, 100, 300, 1000, 10**4, 10**5])
-    sizes = jnp.array([0, 1e-8, 1, 0.5, 2, 0.1, 1, 0.3, 100, 1])
-    return jax.lax.scan(probe, transform.init(ones), (counts, sizes))[1].sum(1)

@@ -18,7 +18,7 @@ from jnn.core.wrapper import unwrapped
 from jnn.training import inputs
 from jnn.training.job import Job
 from jnn.training.loop import Loop
-from jnn.training.optimizers import signature
+from jnn.training.signature import signature
 from jnn.training.step import State
 from jnn.version import VERSION
 
