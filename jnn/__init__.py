@@ -16,7 +16,7 @@ from jnn.layers.dense import Dense
 from jnn.layers.dropout import Dropout
 from jnn.layers.flatten import Flatten
 from jnn.layers.mlp import mlp
-from jnn.layers.norm import BatchNorm, LayerNorm
+from jnn.layers.norm import BatchNorm, LayerNorm, Standardise
 from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from jnn.losses import Loss, binary_cross_entropy, cross_entropy, squared_error
 from jnn.storage.models import load, save
@@ -50,6 +50,7 @@ __all__ = [
     "Sequential",
     "Sigmoid",
     "Softmax",
+    "Standardise",
     "Stored",
     "Sweep",
     "Tanh",

@@ -15,6 +15,7 @@ from jnn.core.layer import Layer
 from jnn.core.shapes import sites
 from jnn.datasets.preprocessing import Preprocessing
 from jnn.layers.flatten import Flatten
+from jnn.layers.norm import Standardise
 from jnn.training.inputs import example_shape
 
 OPTIMIZERS: dict[str, tuple[Callable[..., optax.GradientTransformation], float]] = {
@@ -93,9 +94,7 @@ def recipe(
         batch_size = batch_size if rows >= FEW_ROWS else 32
         epochs = max(5, min(200, math.ceil(1000 / math.ceil(rows / batch_size))))
     overfits = name == "mlp" and rows < FEW_ROWS and not preprocessing.bundled
-    model = (
-        model if isinstance(model, Layer) else _preset(name, shape, preprocessing.outputs, overfits)
-    )
+    model = model if isinstance(model, Layer) else _preset(name, preprocessing, overfits)
     rate *= OPTIMIZERS[optimizer][1]
     return Recipe(model, optimizer, rate, batch_size, epochs, 0.5 if overfits else 0.1)
 
@@ -126,11 +125,15 @@ def loss_for(model: Layer, preprocessing: Preprocessing) -> losses.Loss:
     )
 
 
-def _preset(name: str, shape: tuple[int, ...], outputs: int, dropout: bool) -> Sequential:
+def _preset(name: str, preprocessing: Preprocessing, dropout: bool) -> Sequential:
+    shape, outputs = tuple(preprocessing.shape), preprocessing.outputs
     for_vectors = name in ("mlp", "xor")
     if len(shape) == 1 and not for_vectors:
         raise ValueError(f"the {name} model takes images, and this data has vectors: use mlp")
     arguments = {"stack": (shape, outputs), "mlp": (outputs, 0.5 * dropout)}.get(name, (outputs,))
     layers = getattr(models, name)(*arguments).layers
     flatten = [Flatten()] if for_vectors and len(shape) > 1 else []
-    return Sequential(*flatten, *layers, input_shape=shape)
+    # On a bright, even background the first steps would otherwise shut every ReLU for good.
+    moments = preprocessing.pixel_mean, preprocessing.pixel_std
+    first = [Standardise(*(tuple(each or ()) for each in moments))] if all(moments) else []
+    return Sequential(*first, *flatten, *layers, input_shape=shape)

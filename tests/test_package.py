@@ -5,7 +5,7 @@ import pytest
 import jnn
 from tests.helpers import ROOT, finished, python
 
-ORDER = """version text host memory files core layers backends losses backprop rules storage.tensors
+ORDER = """version text memory host files core layers backends losses backprop rules storage.tensors
     training datasets models recipes storage plots cli"""
 
 
@@ -16,7 +16,7 @@ def test_importing_starts_and_changes_nothing():
         before = dict(jax.config.values)
         import jnn
         assert jax.config.values == before and not xla_bridge.backends_are_initialized()
-        heavy = {"matplotlib", "pandas", "rich", "typer", "PIL", "numba", "llvmlite"}
+        heavy = {"matplotlib", "pandas", "rich", "typer", "PIL", "numba", "llvmlite", "pyarrow"}
         print(heavy & set(sys.modules))"""
     assert finished(python("-c", code)).strip() == "set()"
 

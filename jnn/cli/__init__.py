@@ -1,15 +1,23 @@
 """The ``jnn`` command."""
 
+import contextlib
 import gc
 import os
+import re
 import sys
+import warnings
+from pathlib import Path
+from typing import Any
 
 import jax
 import typer
 
 from jnn.cli import gradcheck, models, sweep, train
 from jnn.files import cache_folder
+from jnn.storage.trained import Note
 from jnn.text import printable
+
+CACHE_BYTES = 500 << 20
 
 app = typer.Typer(
     help="Train and examine neural networks whose backward pass is hand-coded.",
@@ -29,7 +37,10 @@ app.command()(sweep.sweep)
 def main(arguments: list[str] | None = None) -> int:
     """Run a command. A user's mistake is one line on standard error, and status 1 or 2."""
     try:
-        return app(arguments, prog_name="jnn", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            warnings.simplefilter("always", Note)
+            return app(arguments, prog_name="jnn", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except BrokenPipeError:
@@ -48,10 +59,34 @@ def main(arguments: list[str] | None = None) -> int:
     return 1
 
 
+def _show_warning(message: Any, *where: Any, **more: Any) -> None:
+    """One line. JAX would complain of a damaged program in its cache for ever, so it goes."""
+    damaged = re.match(
+        r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+    )
+    if damaged and (folder := jax.config.values["jax_compilation_cache_dir"]):
+        for entry in Path(folder).glob(f"{damaged[1]}-*"):
+            entry.unlink(missing_ok=True)
+    else:
+        print(printable(message), file=sys.stderr)
+
+
+def _prune(folder: Path) -> None:
+    """Keep the newest programs. Another process may be removing them too."""
+    with contextlib.suppress(OSError):
+        room = CACHE_BYTES
+        for _, size, entry in sorted(
+            ((s.st_mtime, s.st_size, p) for p in folder.iterdir() for s in [p.stat()]), reverse=True
+        ):
+            if (room := room - size) < 0:
+                entry.unlink()
+
+
 def run() -> None:
     """The installed command. It keeps compiled programs, so that only the first run compiles."""
     if not os.environ.get("JAX_COMPILATION_CACHE_DIR") and (folder := cache_folder("programs")):
         jax.config.update("jax_compilation_cache_dir", str(folder))
+        _prune(folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     # Importing, tracing and compiling make millions of objects that live on. Searching them for
     # garbage, as Python would many times and again on leaving, takes a tenth of a short run.

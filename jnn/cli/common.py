@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import inspect
-import itertools
 import json
 import math
 import runpy
@@ -44,6 +43,8 @@ Task = Annotated[
 ]
 Ignore = Annotated[list[str] | None, Option(help="A column to leave out. May be repeated.")]
 Categorical = Annotated[list[str] | None, Option(help="A column of categories. May be repeated.")]
+Decimal = Annotated[str | None, Option(help=". or , if a table's numbers leave it open.")]
+Dates = Annotated[str | None, Option(help="dmy or mdy, if a table's dates leave it open.")]
 Size = Annotated[int | None, Option(min=1, max=4096, help="The longest side to scale pictures to.")]
 Epochs = Annotated[int | None, Option(min=1, help="By default it follows the model and the data.")]
 BatchSize = Annotated[
@@ -67,10 +68,20 @@ def report(result: Any, as_json: bool, text: str) -> None:
 
 
 def scores_text(scores: dict[str, Any]) -> str:
-    shown = ((name, scores.get(name)) for name in ("accuracy", "loss", "rmse", "r2"))
-    return ", ".join(
-        f"{k} {v:.2%}" if k == "accuracy" else f"{k} {v:.4g}" for k, v in shown if v is not None
-    )
+    """Every score stands beside that of the best constant answer."""
+    if (accuracy := scores["accuracy"]) is not None:
+        text = f"accuracy {accuracy:.2%} (the commonest class: {scores['baseline']:.2%})"
+    else:
+        r2 = "" if scores["r2"] is None else f", r2 {scores['r2']:.4g}"
+        text = f"rmse {scores['rmse']:.4g} (the mean: {scores['baseline']:.4g}){r2}"
+    return f"{text}, loss {scores['loss']:.4g}"
+
+
+def say_if_no_better(scores: dict[str, Any]) -> None:
+    is_classes, baseline = scores["accuracy"] is not None, scores["baseline"]
+    if scores["accuracy"] <= baseline < 1 if is_classes else scores["rmse"] >= baseline:
+        answer = "the commonest class" if is_classes else "the mean"
+        say(f"warning: this model is no better than always answering {answer}")
 
 
 def choose_recipe(data: Dataset, model: str | None, optimizer: str, **given: Any) -> recipes.Recipe:
@@ -129,23 +140,6 @@ def run_file(path: Path) -> dict[str, Any]:
     sys.path.append(str(path.resolve().parent))
     with _users_code(str(path)):
         return runpy.run_path(str(path), run_name=path.stem)
-
-
-def run_folder(out: Path | None, stem: str, files: Sequence[str], reuse: bool) -> Path:
-    """Return the folder to write in: not one with an earlier run's ``files``, unless ``reuse``."""
-    if out is None:
-        for number in itertools.count(1):
-            with contextlib.suppress(FileExistsError):
-                (out := Path("runs", f"{stem}-{number}")).mkdir(parents=True)
-                return out
-            Path("runs").mkdir(exist_ok=True)  # raises if a file is in the way
-    assert out is not None
-    if not reuse and any((out / name).exists() for name in files):
-        raise ValueError(
-            f"{out} holds an earlier run. Choose another --out, or pass --resume or --overwrite"
-        )
-    out.mkdir(parents=True, exist_ok=True)
-    return out
 
 
 @contextlib.contextmanager

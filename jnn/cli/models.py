@@ -5,14 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
 from jnn import plots
 from jnn.cli import common as c
-from jnn.cli.train import MODEL, SOURCE
+from jnn.cli.folders import MODEL, SOURCE
 from jnn.core.layer import Layer
+from jnn.datasets.folders import pictures_in
 from jnn.datasets.loading import bundled_name
-from jnn.datasets.pictures import pictures_in
 from jnn.storage.models import load
 from jnn.storage.trained import Stored
 from jnn.text import table
@@ -34,17 +35,19 @@ def evaluate(
 ) -> None:
     """Score a model, and draw its confusion matrix and its most confident mistakes."""
     stored = open_model(model, layers)
-    data = data or _training_data(model, stored)
-    (x, y), preprocessing, which = stored.test_set(data, target)
-    c.say(f"scoring {len(y):,} rows of {data}: {which}")
-    scores = stored.metrics((x, y), preprocessing)
-    c.report(scores | {"rows": len(y)}, as_json, c.scores_text(scores))
-
-    figures = {}
-    if preprocessing.classes:
+    source = data or _training_data(model, stored)
+    (x, y), preprocessing, which = stored.test_set(source, target, is_training_data=not data)
+    c.say(f"scoring {len(y):,} rows of {source}: {which}")
+    scores, figures = stored.metrics((x, y), preprocessing) | {"rows": len(y)}, {}
+    text = c.scores_text(scores)
+    if classes := preprocessing.classes:
         chances = stored.scores(x, preprocessing)
-        figures["confusion"] = plots.confusion(y, chances, preprocessing.classes)
-        figures["mistakes"] = plots.mistakes(x, y, chances, preprocessing.classes)
+        scores["classes"] = rows = _by_class(y, chances.argmax(1), classes)
+        text += "\n" + table(list(rows[0]), ([str(r["class"]), *[*r.values()][1:]] for r in rows))
+        figures["confusion"] = plots.confusion(y, chances, classes)
+        figures["mistakes"] = plots.mistakes(x, y, chances, classes)
+    c.report(scores, as_json, text)
+    c.say_if_no_better(scores)
     if x.shape[1:] == (2,):
         figures["surface"] = plots.decision_surface(
             partial(stored.scores, preprocessing=preprocessing), x, y
@@ -71,10 +74,13 @@ def predict(
     """Predict for each picture, and for each row of a table or array."""
     stored = open_model(model, layers)
     found: list[dict[str, Any]] = []
+    notes: list[str] = []
     for given in files:
-        for file in (given.is_dir() and list(pictures_in(given))) or [given]:
+        for file in (given.is_dir() and pictures_in(given, notes)) or [given]:
             rows = enumerate(stored.predict(file))
             found += [result | {"file": str(file), "row": row} for row, result in rows]
+    for note in notes:
+        c.say(note)
     columns = ["file", "row", "prediction", "confidence"]
     cells = ([r["file"], str(r["row"]), _shown(r["prediction"]), r["confidence"]] for r in found)
     c.report(found, as_json, "" if as_json else table(columns, cells))
@@ -125,6 +131,23 @@ def open_model(path: Path, layers: Path | None) -> Stored:
 
 def _is_layer_or_function(value: Any) -> bool:
     return issubclass(value, Layer) if isinstance(value, type) else callable(value)
+
+
+def _by_class(y: np.ndarray, predicted: np.ndarray, classes: Any) -> list[dict[str, Any]]:
+    """Precision is None for a class that is never predicted, and recall for one with no rows."""
+    counts = (
+        np.bincount(each, minlength=len(classes)).tolist()
+        for each in (y, predicted, y[y == predicted])
+    )
+    return [
+        {
+            "class": name,
+            "rows": rows,
+            "precision": right / said if said else None,
+            "recall": right / rows if rows else None,
+        }
+        for name, rows, said, right in zip(classes, *counts, strict=True)
+    ]
 
 
 def _training_data(model: Path, stored: Stored) -> str:

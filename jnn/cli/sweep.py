@@ -6,12 +6,13 @@ from typer import Option
 
 from jnn import datasets, plots
 from jnn.cli import common as c
+from jnn.cli import folders
 from jnn.recipes import loss_for
 from jnn.storage.models import save
 from jnn.storage.trained import Stored
 from jnn.training.sweep import sweep as run_sweep
 
-MODEL, TABLE, CURVES = FILES = ("model.safetensors", "sweep.csv", "sweep.png")
+MODEL, _, TABLE, CURVES = folders.SWEPT
 
 
 def sweep(
@@ -34,6 +35,8 @@ def sweep(
     ignore: c.Ignore = None,
     categorical: c.Categorical = None,
     size: c.Size = None,
+    decimal: c.Decimal = None,
+    dates: c.Dates = None,
     devices: c.Devices = None,
     as_json: c.Json = False,
 ) -> None:
@@ -41,7 +44,14 @@ def sweep(
     chosen, learning_rule = c.choose_devices(devices), c.choose_rule(rule)
     rates = [c.check_rate(float(text)) for texts in lr or () for text in texts.split(",")]
     dataset = datasets.load(
-        data, target, task=task, ignore=ignore or (), categorical=categorical or (), size=size
+        data,
+        target,
+        task=task,
+        ignore=ignore or (),
+        categorical=categorical or (),
+        size=size,
+        decimal=decimal,
+        dates=dates,
     )
     recipe = c.choose_recipe(dataset, model, optimizer, epochs=epochs, batch_size=batch_size)
     rates = rates or [float(f"{recipe.learning_rate * factor:.2g}") for factor in (1 / 3, 1, 3)]
@@ -52,35 +62,41 @@ def sweep(
         if preprocessing.bundled == "xor"
         else datasets.hold_out(dataset.train, validation)
     )
-    folder = c.run_folder(out, "sweep", FILES, overwrite)
-    for note in [*dataset.notes, f"training {len(rates) * seeds} runs on {c.device_name(chosen)}"]:
-        c.say(note)
+    with folders.run_folder(out, "sweep", overwrite) as folder:
+        for note in [
+            *dataset.notes,
+            f"training {len(rates) * seeds} runs on {c.device_name(chosen)}",
+        ]:
+            c.say(note)
 
-    result = run_sweep(
-        recipe.model,
-        rows,
-        loss_for(recipe.model, preprocessing),
-        lambda learning_rate: recipe.build_optimizer(len(rows[0]), learning_rate),
-        {"learning_rate": rates},
-        range(seeds),
-        recipe.epochs,
-        recipe.batch_size,
-        validation=held,
-        devices=chosen,
-        rule=learning_rule,
-    )
-    result.to_csv(folder / TABLE)
-    plots.save(plots.sweep_curves(result), folder / CURVES)
-    run = min(result.best.finished, key=lambda run: run.history["val_loss"][-1])
-    save(folder / MODEL, recipe.model, run.params, preprocessing)
-    scores = Stored(recipe.model, run.params).metrics(dataset.test, preprocessing)
-    facts = {
-        "best": run.settings,
-        "seed": run.seed,
-        "settings": result.summary(),
-        "out": str(folder),
-    }
-    best = f"best by validation: {result.best.label}, seed {run.seed}"
-    text = f"{result}\n{best}; test {c.scores_text(scores)}"
-    c.report(scores | facts, as_json, text)
-    c.say(f"wrote {folder / MODEL}, with {TABLE} and {CURVES}")
+        result = run_sweep(
+            recipe.model,
+            rows,
+            loss_for(recipe.model, preprocessing),
+            lambda learning_rate: recipe.build_optimizer(len(rows[0]), learning_rate),
+            {"learning_rate": rates},
+            range(seeds),
+            recipe.epochs,
+            recipe.batch_size,
+            validation=held,
+            devices=chosen,
+            rule=learning_rule,
+        )
+        run = min(result.best.finished, key=lambda run: run.history["val_loss"][-1])
+        save(folder / MODEL, recipe.model, run.params, preprocessing)
+        folders.keep_only(folder, folders.SWEPT)
+        folders.note_source(folder, data)
+        result.to_csv(folder / TABLE)
+        plots.save(plots.sweep_curves(result), folder / CURVES)
+        scores = Stored(recipe.model, run.params).metrics(dataset.test, preprocessing)
+        facts = {
+            "best": run.settings,
+            "seed": run.seed,
+            "settings": result.summary(),
+            "out": str(folder),
+        }
+        best = f"best by validation: {result.best.label}, seed {run.seed}"
+        text = f"{result}\n{best}; test {c.scores_text(scores)}"
+        c.report(scores | facts, as_json, text)
+        c.say_if_no_better(scores)
+        c.say(f"wrote {folder / MODEL}, with {TABLE} and {CURVES}")

@@ -1,13 +1,13 @@
 """``jnn train``."""
 
 import importlib
-import json
 import math
 import os
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 from typer import Option
@@ -15,21 +15,16 @@ from typer import Option
 from jnn import datasets, plots
 from jnn.backends import cpu
 from jnn.cli import common as c
-from jnn.datasets.loading import bundled_name
-from jnn.files import write_atomically, write_csv
-from jnn.recipes import loss_for
-from jnn.storage import description
+from jnn.cli import folders
+from jnn.cli.folders import CHECKPOINT, MODEL
+from jnn.files import write_csv
+from jnn.recipes import Recipe, loss_for
+from jnn.storage import description, tensors
 from jnn.storage.models import save
 from jnn.storage.trained import Stored
 from jnn.training.fit import Run, fit
 
-MODEL, CHECKPOINT, HISTORY, CURVES, SOURCE = FILES = (
-    "model.safetensors",
-    "checkpoint.safetensors",
-    "history.csv",
-    "curves.png",
-    "run.json",
-)
+HISTORY, CURVES = folders.TRAINED[-2:]
 
 
 def train(
@@ -55,6 +50,8 @@ def train(
     ignore: c.Ignore = None,
     categorical: c.Categorical = None,
     size: c.Size = None,
+    decimal: c.Decimal = None,
+    dates: c.Dates = None,
     devices: c.Devices = None,
     bfloat16: Annotated[
         bool, Option("--bfloat16", help="Compute in bfloat16, with float32 weights.")
@@ -78,6 +75,8 @@ def train(
         ignore=ignore or (),
         categorical=categorical or (),
         size=size,
+        decimal=decimal,
+        dates=dates,
     )
     rate = None if lr is None else c.check_rate(lr)
     recipe = c.choose_recipe(
@@ -89,56 +88,71 @@ def train(
     loss = loss_for(recipe.model, preprocessing)
     description.describe(recipe.model)  # a model that cannot be saved is refused before it trains
 
-    folder = c.run_folder(out, Path(data).stem or "data", FILES, resume or overwrite)
-    if resume and (folder / MODEL).exists() and not (folder / CHECKPOINT).exists():
-        raise ValueError(f"{folder} has a model but no {CHECKPOINT} to resume from")
     leads = jax.process_index() == 0
-    # The earlier run stays whole until this one has a model to put in its place.
-    checkpoint = folder / (
-        f"new-{CHECKPOINT}" if overwrite or (folder / f"new-{CHECKPOINT}").exists() else CHECKPOINT
-    )
-    if overwrite and leads:
-        checkpoint.unlink(missing_ok=True)
-    for note in dataset.notes:
-        c.say(note)
-    c.say(
-        f"training on {c.device_name(chosen)}: {len(rows[0]):,} rows, {recipe.epochs} epochs, "
-        f"batches of {recipe.batch_size}, {recipe.optimizer} at {recipe.learning_rate:g}"
-    )
-    began = time.perf_counter()
-    try:
-        run = fit(
-            recipe.model,
-            rows,
-            loss,
-            recipe.build_optimizer(len(rows[0])),
-            recipe.epochs,
-            recipe.batch_size,
-            seed,
-            validation=held,
-            patience=patience,
-            rule=learning_rule,
-            compute_dtype="bfloat16" if bfloat16 else None,
-            devices=chosen,
-            checkpoint=checkpoint,
-            resume=resume,
+    with folders.run_folder(out, Path(data).stem or "data", resume or overwrite, leads) as folder:
+        if resume and (folder / MODEL).exists() and not (folder / CHECKPOINT).exists():
+            raise ValueError(f"{folder} has a model but no {CHECKPOINT} to resume from")
+        # The earlier run stays whole until this one has a model to put in its place.
+        checkpoint = folder / (
+            f"new-{CHECKPOINT}"
+            if overwrite or (folder / f"new-{CHECKPOINT}").exists()
+            else CHECKPOINT
         )
-    except (KeyboardInterrupt, SystemExit):
-        if checkpoint.exists():
-            c.say(f"stopped. To continue, run the same command with --out {folder} --resume")
-        raise
-    seconds = time.perf_counter() - began
-    if not leads:
-        return
+        if overwrite and leads:
+            checkpoint.unlink(missing_ok=True)
+        if resume and checkpoint.exists():
+            recipe = _as_begun(recipe, tensors.read(checkpoint, "checkpoint")[0]["settings"])
+        for note in dataset.notes:
+            c.say(note)
+        c.say(
+            f"training on {c.device_name(chosen)}: {len(rows[0]):,} rows, {recipe.epochs} epochs, "
+            f"batches of {recipe.batch_size}, {recipe.optimizer} at {recipe.learning_rate:g}"
+        )
+        began = time.perf_counter()
+        try:
+            run = fit(
+                recipe.model,
+                rows,
+                loss,
+                recipe.build_optimizer(len(rows[0])),
+                recipe.epochs,
+                recipe.batch_size,
+                seed,
+                validation=held,
+                patience=patience,
+                rule=learning_rule,
+                compute_dtype="bfloat16" if bfloat16 else None,
+                devices=chosen,
+                checkpoint=checkpoint,
+                resume=resume,
+            )
+        except (KeyboardInterrupt, SystemExit):
+            if checkpoint.exists():
+                c.say(f"stopped. To continue, run the same command with --out {folder} --resume")
+            raise
+        seconds = time.perf_counter() - began
+        if not leads:
+            return
 
-    save(folder / MODEL, recipe.model, run.params, preprocessing)
-    checkpoint.replace(folder / CHECKPOINT)
-    _write_record(folder, run, math.ceil(len(rows[0]) / recipe.batch_size), data)
-    scores = Stored(recipe.model, run.params).metrics(dataset.test, preprocessing)
-    facts = {"task": dataset.task, "epochs": run.epochs, "seconds": seconds, "out": str(folder)}
-    text = f"test {c.scores_text(scores)}, after {seconds:.1f} s of training"
-    c.report(scores | facts | {"device": c.device_name(chosen)}, as_json, text)
-    c.say(f"wrote {folder / MODEL}, with {HISTORY} and {CURVES}")
+        save(folder / MODEL, recipe.model, run.params, preprocessing)
+        checkpoint.replace(folder / CHECKPOINT)
+        folders.keep_only(folder, folders.TRAINED)
+        _write_record(folder, run, math.ceil(len(rows[0]) / recipe.batch_size), data)
+        scores = Stored(recipe.model, run.params).metrics(dataset.test, preprocessing)
+        facts = {"task": dataset.task, "epochs": run.epochs, "seconds": seconds, "out": str(folder)}
+        text = f"test {c.scores_text(scores)}, after {seconds:.1f} s of training"
+        c.report(scores | facts | {"device": c.device_name(chosen)}, as_json, text)
+        c.say_if_no_better(scores)
+        c.say(f"wrote {folder / MODEL}, with {HISTORY} and {CURVES}")
+
+
+def _as_begun(recipe: Recipe, stored: dict[str, Any]) -> Recipe:
+    """A run that release 0.1 began on pictures has no layer that standardises them."""
+    model: Any = recipe.model
+    is_newer = (
+        getattr(model, "names", ())[:1] == ("standardise1",) and "layer standardise1" not in stored
+    )
+    return replace(recipe, model=model.with_layers(model.items()[1:])) if is_newer else recipe
 
 
 def _load_ahead() -> None:
@@ -152,10 +166,7 @@ def _write_record(folder: Path, run: Run, steps_per_epoch: int, data: str) -> No
     rows = zip(range(1, run.epochs + 1), *run.history.values(), strict=True)
     write_csv(folder / HISTORY, ["epoch", *run.history], rows)
     plots.save(plots.learning_curves(run, steps_per_epoch), folder / CURVES)
-    source = bundled_name(data) or os.path.join(
-        ".", os.path.relpath(os.path.expanduser(data), folder)
-    )
-    write_atomically(folder / SOURCE, json.dumps({"data": source}).encode())
+    folders.note_source(folder, data)
 
 
 def _join_processes(out: Path | None, devices: str | None) -> str:
@@ -168,6 +179,7 @@ def _join_processes(out: Path | None, devices: str | None) -> str:
         None if count is None else int(count),
         None if number is None else int(number),
         heartbeat_timeout_seconds=30,
-        coordinator_bind_address=address,  # JAX would listen on every interface
+        # Unless told where, JAX would listen on every interface.
+        coordinator_bind_address=os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or address,
     )
     return "all"

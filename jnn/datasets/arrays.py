@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jnn.datasets.raw import Raw
+from jnn.datasets.splits import SPLITS, split_named
 
 PARTS = {
     "x": {"x", "images", "image", "data", "features", "inputs"},
@@ -15,7 +16,7 @@ PARTS = {
 }
 
 
-def read_arrays(path: Path) -> tuple[Raw, Raw | None]:
+def read_arrays(path: Path, notes: list[str]) -> tuple[Raw, Raw | None]:
     """Return a file's training or only examples, and its test examples if it has any."""
     try:
         with open(path, "rb") as file:
@@ -25,26 +26,25 @@ def read_arrays(path: Path) -> tuple[Raw, Raw | None]:
         cause = "it is no NumPy file, or holds Python objects" if "pickle" in str(error) else error
         raise ValueError(f"{path} cannot be read as arrays: {cause}") from None
 
-    found: dict[tuple[str, str], np.ndarray] = {}
-    for name, array in arrays.items():
+    found: dict[tuple[str, str], str] = {}
+    for name in arrays:
         words = set(re.split(r"[-_ ]", name.lower()))
-        split = "test" if "test" in words else "train"
         for part, names in PARTS.items():
-            if (len(arrays) == 1 and part == "x") or (
-                words & names and words <= names | {"train", "test"}
-            ):
-                if (split, part) in found:
+            split = split_named(name, names) if words - names else "train"
+            if (len(arrays) == 1 and part == "x") or (words & names and split):
+                if found.setdefault((split or "train", part), name) != name:
                     raise ValueError(f"{path} has two arrays that could be the {split} {part}")
-                found[split, part] = np.asarray(array)
                 break
-    splits = [
-        Raw(str(path), "array", found[split, "x"], found.get((split, "y")))
-        for split in ("train", "test")
-        if (split, "x") in found
-    ]
-    if not splits:
+    used = [split for split in SPLITS if (split, "x") in found][:2]
+    if not used:
         raise ValueError(
             f"{path} has the arrays {', '.join(arrays)}. Name them x and y, "
             "or x_train, y_train, x_test and y_test"
         )
-    return splits[0], splits[1] if len(splits) > 1 else None
+    if unused := arrays.keys() - {name for (split, _), name in found.items() if split in used}:
+        notes.append(f"left out the arrays {', '.join(sorted(unused))}")
+    first, *others = (
+        Raw(str(path), "array", arrays[found[split, "x"]], arrays.get(found.get((split, "y"), "")))
+        for split in used
+    )
+    return first, others[0] if others else None

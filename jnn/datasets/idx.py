@@ -68,4 +68,9 @@ def read_idx_split(folder: Path, split: str) -> Raw | None:
         raise ValueError(
             f"{images or labels} has no {'labels' if images else 'images'} file beside it"
         )
-    return Raw(str(images), "array", read_idx(images), read_idx(labels))
+    return Raw(str(images), "array", read_idx(images), read_idx(labels), is_sideways(images))
+
+
+def is_sideways(path: Path) -> bool:
+    """EMNIST's files store each picture transposed."""
+    return "emnist" in path.name.lower()

@@ -7,18 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
-from jnn.core.arrays import as_value, count_rows
-from jnn.datasets import bundled, cells, idx, inference, pictures, tables
+from jnn.datasets import bundled, columns, folders, idx, inference, splits, tables
 from jnn.datasets.arrays import read_arrays
 from jnn.datasets.bundled import Pair
-from jnn.datasets.preprocessing import Preprocessing, labels
-from jnn.datasets.raw import Raw
-from jnn.host import fingerprint
+from jnn.datasets.columns import Reader, Words
+from jnn.datasets.preprocessing import Preprocessing
+from jnn.datasets.raw import Raw, labels
 
-TEST_SHARE = 0.2
 BUNDLED = {
     "mnist": Preprocessing((28, 28, 1), list(range(10)), pixels=255, bundled="mnist"),
     "xor": Preprocessing((2,), [0, 1], bundled="xor"),
@@ -52,101 +49,78 @@ def load(
     ignore: Sequence[str] = (),
     categorical: Sequence[str] = (),
     size: int | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
 ) -> Dataset:
     """Read "mnist", "xor", an IDX folder, a .npz file, a table, or a folder of class folders.
 
-    Without a test split of its own, a fifth of each class is held out, drawn from ``seed``. The
-    preprocessing is fitted on the training split alone.
+    Without a test split of its own, a fifth of each class is held out, drawn from ``seed``. Means,
+    spreads and categories come from the training split alone.
 
     Args:
         target: A table's column to predict, by name or by position from 0.
         task: "classification" or "regression", if it is not to be inferred.
         ignore: Columns to leave out.
-        categorical: Columns to take as categories, whatever they look like.
+        categorical: Columns to take as categories, as they are typed.
         size: The longest side to scale pictures to.
+        decimal: "." or ",", where a table leaves it open whether 1.200 has decimals.
+        dates: "dmy" or "mdy", where it leaves open which day 01/02/2024 is.
     """
-    if task not in (None, *inference.TASKS):
-        raise ValueError(f"task must be {' or '.join(inference.TASKS)}, got {task!r}")
-    if name := bundled_name(source):
-        train_pair, test_pair = getattr(bundled, name)()
-        return Dataset(train_pair, test_pair, BUNDLED[name], [])
+    options = {"task": task, "decimal": decimal, "dates": dates}
+    for name, choices in zip(options, (inference.TASKS, (".", ","), ("dmy", "mdy")), strict=True):
+        if options[name] not in (None, *choices):
+            raise ValueError(
+                f"{name} must be {choices[0]!r} or {choices[1]!r}, got {options[name]!r}"
+            )
+    if bundle := bundled_name(source):
+        train_pair, test_pair = getattr(bundled, bundle)()
+        return Dataset(train_pair, test_pair, BUNDLED[bundle], [])
     notes: list[str] = []
     raw, test = read(source, notes)
-    text: list[str] = []
+    features, decided, is_task_given = None, dict[str, Any](), task is not None
     if raw.kind == "table":
-        raw, text = _training_columns(raw, target, ignore, categorical, notes)
+        given = [
+            *options.items(),
+            ("target", target),
+            *(("ignore", n) for n in ignore),
+            *(("categorical", n) for n in categorical),
+        ]
+        command = ["jnn", "train", "--data", str(source)]
+        command += [word for k, v in given if v is not None for word in (f"--{k}", str(v))]
+        reader = Reader(raw.x, notes, decimal, dates)
+        raw, features, decided = _columns(reader, target, task, ignore, categorical, command)
+        task = inference.TASKS[not isinstance(raw.y, Words)]
     elif target or ignore or categorical:
         raise ValueError(f"{source} is no table, so it has no columns to name")
-    for split in filter(None, (raw, test)):
-        check_labelled(split)
-    if task is None:
-        task = inference.infer_task(raw)
-        notes.append(f"inferred the task: {task} (--task sets it)")
+    else:
+        raw, test = check_labelled(raw), test and check_labelled(test)
+        task = task or inference.array_task(raw)
+    notes += [f"inferred the task: {task} (--task sets it)"] * (not is_task_given)
 
+    strata = labels(raw)[1] if task == "classification" else np.zeros(len(raw.x), bool)
+    kept, held = (slice(None), None) if test else splits.drawn(strata, splits.TEST_SHARE, seed)
+    decided |= inference.for_targets(raw, task, kept)
+    decided |= (
+        inference.for_table(features, kept) if features else inference.for_arrays(raw, kept, size)
+    )
+    preprocessing = Preprocessing(**decided)
+    x = preprocessing.encoded(features, notes) if features else preprocessing.inputs(raw, notes)
+    train = whole = x, preprocessing.targets(raw)
     if test:
-        preprocessing = inference.infer_preprocessing(raw, task, text, size)
-        return Dataset(
-            encoded(preprocessing, raw), encoded(preprocessing, test), preprocessing, notes
-        )
-    strata = labels(raw) if task == "classification" else np.zeros(len(raw.y))
-    kept, held = _split(strata, TEST_SHARE, seed)
-    preprocessing = inference.infer_preprocessing(raw.rows(kept), task, text, size)
-    x, y = encoded(preprocessing, raw)
-    notes.append(f"held out {len(held):,} of the {len(y):,} rows for testing")
-    preprocessing = replace(preprocessing, held_out={"checksum": fingerprint(x, y), "seed": seed})
-    return Dataset((x[kept], y[kept]), (x[held], y[held]), preprocessing, notes)
+        tested = preprocessing.inputs(test, notes), preprocessing.targets(test)
+    else:
+        train, tested = splits.rows_of(whole, kept), splits.rows_of(whole, held)
+        preprocessing = replace(preprocessing, held_out=splits.record(*whole, seed))
+        notes.append(f"held out {len(tested[1]):,} of the {len(x):,} rows for testing")
+    if preprocessing.pixels:
+        preprocessing = replace(preprocessing, **inference.for_pixels(train[0]))
+    _look_over(raw.source, whole, preprocessing, features or {}, notes)
+    return Dataset(train, tested, preprocessing, notes)
 
 
-def read_test(
-    source: str | Path, target: str | None, preprocessing: Preprocessing | None
-) -> tuple[Raw, bool]:
-    """Return labelled examples to score a model on, and whether they are a test split."""
-    raw, test = read(source, [])
-    if raw.kind == "table":
-        table, trained = raw.x, preprocessing and preprocessing.target
-        if target is None and trained and table.attrs["has_header"] != trained.isdigit():
-            target = trained
-        column = (
-            tables.find_column(table, target, raw.source)
-            if target
-            else inference.infer_target(table, raw.source)
-        )
-        raw = replace(raw, x=table.drop(columns=column), y=table[column])
-    return check_labelled(test or raw), test is not None
-
-
-def test_rows(raw: Raw, is_split: bool, preprocessing: Preprocessing) -> tuple[Pair, str]:
-    """Preprocess examples and, if they are the training data, keep those that were held out."""
-    x, y = encoded(preprocessing, raw)
-    if (
-        not is_split
-        and preprocessing.held_out
-        and preprocessing.held_out["checksum"] == fingerprint(x, y)
-    ):
-        held = _split(
-            y if preprocessing.classes else np.zeros(len(y)),
-            TEST_SHARE,
-            preprocessing.held_out["seed"],
-        )[1]
-        return (x[held], y[held]), "the rows that training held out"
-    return (x, y), "its test split" if is_split else "all its rows"
-
-
-def hold_out(data: Any, share: float, seed: int = 0) -> tuple[Any, Any]:
-    """Split ``(x, y)`` or ``(x, y, weight)`` in two, the second a ``share`` of the rows.
-
-    If y is labels, it is that share of each class.
-    """
-    if not 0 < share < 1:
-        raise ValueError(f"the share to hold out must be between 0 and 1, got {share}")
-    parts = tuple(as_value(part, np.asarray) for part in data)
-    y = parts[1]
-    is_labels = isinstance(y, np.ndarray) and y.ndim == 1 and y.dtype.kind in "iu"
-    kept, held = _split(y if is_labels else np.zeros(count_rows(parts)), share, seed)
-    return jax.tree.map(lambda a: a[kept], parts), jax.tree.map(lambda a: a[held], parts)
-
-
-def read(source: str | Path, notes: list[str]) -> tuple[Raw, Raw | None]:
+def read(
+    source: str | Path, notes: list[str], trained: Preprocessing | None = None
+) -> tuple[Raw, Raw | None]:
     """Return a source's training or only examples, and its test examples if it has its own."""
     if bundled_name(source) == "xor":
         return Raw("xor", "array", *bundled.xor()[0]), Raw("xor", "array", *bundled.xor()[1])
@@ -157,35 +131,51 @@ def read(source: str | Path, notes: list[str]) -> tuple[Raw, Raw | None]:
         train, test = (idx.read_idx_split(path, split) for split in ("train", "test"))
         return (train, test) if train else (test, None)  # type: ignore[return-value]
     if path.is_dir():
-        return pictures.read_folder(path, notes)
+        return folders.read_folder(path, notes)
     if path.suffix.lower() in (".npz", ".npy"):
-        return read_arrays(path)
-    if path.suffix.lower() in pictures.SUFFIXES:
+        return read_arrays(path, notes)
+    if path.suffix.lower() in folders.SUFFIXES | folders.UNREAD:
         return Raw(str(path), "pictures", np.array([path])), None
     if "ubyte" in path.name.lower():
-        return Raw(str(path), "array", idx.read_idx(path)), None
-    return Raw(str(path), "table", tables.read_table(path)), None
+        return Raw(str(path), "array", idx.read_idx(path), is_sideways=idx.is_sideways(path)), None
+    return Raw(
+        str(path), "table", tables.read_table(path, notes, trained and trained.is_header)
+    ), None
 
 
-def read_inputs(source: Any) -> Raw:
+def read_inputs(source: Any, notes: list[str], trained: Preprocessing | None) -> Raw:
     """Return the examples to predict for: from a file, a folder, a pandas table or an array."""
     if hasattr(source, "columns"):
-        return Raw("the table", "table", source.rename(columns=str))
+        return Raw("the table", "table", tables.from_frame(source, "the table"))
     if not isinstance(source, str | Path):
-        return Raw("the array", "array", source)
-    if Path(source).is_dir() and (paths := list(pictures.pictures_in(Path(source)))):
+        return Raw("the array", "array", np.asarray(source))
+    if Path(source).is_dir() and (paths := folders.pictures_in(Path(source), notes)):
         return Raw(str(source), "pictures", np.array(paths))
-    raw, test = read(source, [])
+    raw, test = read(source, notes, trained)
     return test or raw
+
+
+def read_test(
+    source: str | Path, target: str | None, notes: list[str], trained: Preprocessing | None
+) -> tuple[Raw, bool]:
+    """Return labelled examples to score a model on, and whether they are a test split."""
+    raw, test = read(source, notes, trained)
+    if raw.kind != "table":
+        return check_labelled(test or raw), test is not None
+    if trained and target is None and raw.x.has_header == trained.header:
+        target = trained.target
+    name = inference.infer_target(raw.x) if target is None else raw.x.find(target)
+    reader = Reader(raw.x, notes, trained=(trained and trained.forms) or {})
+    task = inference.TASKS[trained.classes is None] if trained else None
+    known = set(map(str, (trained and trained.classes) or ()))
+    raw, _ = _labelled_rows(reader, name, *inference.table_target(reader, name, task, False, known))
+    reader.check()
+    return replace(raw, x=raw.x.without([name])), False
 
 
 def bundled_name(source: str | Path) -> str | None:
     """Only text names bundled data: a folder called mnist is ``./mnist``, or a `Path`."""
     return source.lower() if isinstance(source, str) and source.lower() in BUNDLED else None
-
-
-def encoded(preprocessing: Preprocessing, raw: Raw) -> Pair:
-    return preprocessing.inputs(raw, strict=False), preprocessing.targets(raw)
 
 
 def check_labelled(raw: Raw) -> Raw:
@@ -198,47 +188,89 @@ def check_labelled(raw: Raw) -> Raw:
     return raw
 
 
-def _training_columns(
-    raw: Raw,
+def _columns(
+    reader: Reader,
     target: str | None,
+    task: str | None,
     ignore: Sequence[str],
     categorical: Sequence[str],
-    notes: list[str],
-) -> tuple[Raw, list[str]]:
-    """Split a table into features and target, and name the features that are categories."""
-    table, source = raw.x, raw.source
-    ignored, forced = (
-        [tables.find_column(table, n, source) for n in ns] for ns in (ignore, categorical)
-    )
-    column = None if target is None else tables.find_column(table, str(target), source)
-    table = table.drop(columns=[name for name in ignored if name != column]) if ignored else table
-    if index := [name for name in tables.index_columns(table, source) if name != column]:
-        notes.append(f"left out the index column {index[0]!r}")
-        table = table.drop(columns=index)
-    if table.shape[1] < 2:
-        raise ValueError(
-            f"{source} needs a column to predict and another, "
-            "separated by commas, semicolons or tabs"
+    command: list[str],
+) -> tuple[Raw, dict[str, Any], dict[str, Any]]:
+    """Return the labelled rows, the features by name, and what is decided so far."""
+    table, notes = reader.table, reader.notes
+    ignored, typed = ({table.find(name) for name in names} for names in (ignore, categorical))
+    if target is None:
+        unlikely = {n for n in table.columns if n in ignored or columns.is_index(n)}
+        name = inference.infer_target(
+            table.without(unlikely) if table.columns.keys() - unlikely else table
         )
-    if column is None:
-        column = inference.infer_target(table, source)
-        notes.append(f"took the column {column!r} as the target (--target sets it)")
-    worded = [n for n, dtype in table.dtypes.items() if dtype.kind not in "iuf" or n in forced]
-    text = [name for name in worded if name in forced or not cells.is_numeric(table[name])]
-    for name in text:
-        if name not in forced:
-            cells.check_categories(table[name], source)
-    if text := [name for name in text if name != column]:
-        notes.append(f"took as categories: {', '.join(text)}")
-    return replace(raw, x=table.drop(columns=column), y=table[column]), text
+        notes.append(f"took the column {name!r} as the target (--target sets it)")
+    else:
+        name = table.find(target)
+    if len(table.columns.keys() - ignored | {name}) < 2:
+        raise ValueError(
+            f"{table.source} needs a column to predict and another, "
+            "separated by commas, semicolons, tabs or spaces"
+        )
+    raw, form = _labelled_rows(
+        reader, name, *inference.table_target(reader, name, task, name in typed)
+    )
+    reader = replace(reader, table=raw.x.without(ignored - {name}))
+    found = {n: reader.feature(n, n in typed) for n in table.columns if n not in ignored | {name}}
+    reader.check(command)
+    features = {n: column for n, column in found.items() if column is not None}
+    if not features:
+        raise ValueError(f"{table.source} has no column to learn from: {'; '.join(notes)}")
+    for kind, names in {
+        "categories": [n for n, column in features.items() if isinstance(column, Words)],
+        "points in time": [
+            n for n, column in features.items() if "dates" in getattr(column, "form", ())
+        ],
+    }.items():
+        notes += [f"took as {kind}: {', '.join(names)}"] * bool(names)
+    forms = {n: c.form for n, c in features.items() if not isinstance(c, Words) and c.form}
+    layout = {"header": table.has_header, "width": len(table.columns)}
+    return raw, features, layout | {"target": name, "forms": forms | {name: form}}
 
 
-def _split(strata: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows kept and the rows held out. Each class keeps a row, and its name plays no part."""
-    order = np.random.RandomState(seed).permutation(len(strata))  # this generator never changes
-    order = order[np.argsort(strata[order], kind="stable")]
-    groups = np.split(order, np.unique(strata[order], return_index=True)[1][1:])
-    held = np.sort(np.concatenate([g[: min(round(share * len(g)), len(g) - 1)] for g in groups]))
-    if not len(held):
-        raise ValueError(f"{len(strata)} rows in {len(groups)} classes are too few to hold any out")
-    return np.setdiff1d(order, held), held
+def _labelled_rows(reader: Reader, name: str, y: Any, has_target: np.ndarray) -> tuple[Raw, Any]:
+    """The rows that have a target, and how a numeric target was written."""
+    table, (y, form) = reader.table, (y, {}) if isinstance(y, Words) else (y.values, y.form)
+    if not has_target.any():
+        reader.check()
+        raise ValueError(f"{table.source}: no row has a value in the column {name!r}")
+    if not has_target.all():
+        missing, row = (~has_target).sum(), int(has_target.argmin())
+        reader.notes.append(
+            f"left out {missing:,} rows with no {name!r}, such as row {row + 1:,}, "
+            f"which has {reader.cell(name, row)!r}"
+        )
+        table = table.where(has_target)
+        if isinstance(y, Words):
+            used, rows = np.unique(y.rows[has_target], return_inverse=True)
+            y = Words([y.texts[i] for i in used], rows)
+        else:
+            y = y[has_target]
+    return Raw(table.source, "table", table, y), form
+
+
+def _look_over(
+    source: str,
+    data: Pair,
+    preprocessing: Preprocessing,
+    features: dict[str, Any],
+    notes: list[str],
+) -> None:
+    """Say what the user should know before trusting a score."""
+    x, y = data
+    if all((x[start : start + 256] == x[:1]).all() for start in range(0, len(x), 256)):
+        raise ValueError(f"{source}: every example has the same inputs, so nothing can be learnt")
+    if classes := preprocessing.classes:
+        counts = [
+            f"{name} ({count:,})" for name, count in zip(classes, np.bincount(y), strict=True)
+        ]
+        notes.append(
+            f"{len(classes):,} classes: {', '.join(counts[:20])}" + ", ..." * (len(counts) > 20)
+        )
+    for name in columns.giveaways(features, y, bool(classes)):
+        notes.append(f"the column {name!r} alone gives the target. If it is a copy, pass --ignore")

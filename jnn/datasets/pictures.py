@@ -1,6 +1,5 @@
-"""Pictures, and folders of them with a subfolder for each class."""
+"""Read pictures, all to one size and one scale."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,84 +8,75 @@ from typing import Any
 
 import numpy as np
 
-from jnn.datasets.raw import Raw
-
-SUFFIXES = {
-    ".png",
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".bmp",
-    ".gif",
-    ".tif",
-    ".tiff",
-    ".webp",
-    ".pgm",
-    ".ppm",
-    ".pbm",
-}
-CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
 LONGEST_SIDE = 64
 """Larger pictures are scaled down to this, unless the user gives a size."""
+ORIENTATION = 0x0112
 
 
-def read_folder(folder: Path, notes: list[str]) -> tuple[Raw, Raw | None]:
-    """Return the training or only pictures, and the test pictures if the folder has its own."""
-    named = {path.name.lower(): path for path in _visible(folder) if path.is_dir()}
-    train = named.get("train") or named.get("training")
-    if not train:
-        return _labelled(folder, notes), None
-    tests = (named.get(name) for name in ("test", "testing", "val", "valid", "validation"))
-    test = next(filter(None, tests), None)
-    if not test and len(named) > 1:  # one class among others that happens to be called "train"
-        return _labelled(folder, notes), None
-    notes += [f"left out {path}" for path in named.values() if path not in (train, test)]
-    return _labelled(train, notes), _labelled(test, notes) if test else None
+def survey(paths: Sequence[Path], size: int | None) -> dict[str, Any]:
+    """The commonest shape, scaled to the longest side; the white of deep pictures; the background.
 
-
-def pictures_in(folder: Path) -> Iterator[Path]:
-    return (path for path in _files(folder) if path.suffix.lower() in SUFFIXES)
-
-
-def usual_shape(paths: Sequence[Path], size: int | None) -> tuple[int, int, int]:
-    """The commonest height and width, scaled to the longest side; 3 channels if any has colour."""
+    There are 3 channels if any picture has colour.
+    """
     sizes: Counter[tuple[int, int]] = Counter()
-    colour = False
+    has_colour, brightest, inks = False, 0.0, list[float]()
     for path in paths:
         with opened(path) as picture:
-            turned = picture.format == "JPEG" and picture.getexif().get(0x0112, 1) > 4
-            sizes[picture.size if turned else picture.size[::-1]] += 1
-            colour = colour or (
-                (len(picture.getbands()) > 2 or picture.mode == "P") and _has_colour(picture)
-            )
+            has_exif = picture.format != "TIFF" and "exif" in picture.info  # Pillow turns a TIFF
+            is_turned = has_exif and picture.getexif().get(ORIENTATION, 1) > 4
+            sizes[picture.size if is_turned else picture.size[::-1]] += 1
+            if _is_deep(picture):
+                brightest = max(brightest, float(np.nan_to_num(np.asarray(picture)).max()))
+            elif not has_colour and (len(picture.getbands()) > 2 or picture.mode == "P"):
+                has_colour = bool(np.ptp(np.asarray(picture.convert("RGB")), axis=-1).any())
+            if picture.has_transparency_data and len(inks) < 200:
+                grey, alpha = np.asarray(picture.convert("RGBA").convert("LA"), float).T
+                inks += [np.average(grey, weights=alpha)] if alpha.min() < alpha.max() else []
     height, width = sizes.most_common(1)[0][0]
     scale = (size or min(LONGEST_SIDE, max(height, width))) / max(height, width)
-    return max(1, round(height * scale)), max(1, round(width * scale)), 3 if colour else 1
+    whites = 1, 255, 1023, 4095, 16383, 65535, brightest
+    return {
+        "shape": (
+            max(1, round(height * scale)),
+            max(1, round(width * scale)),
+            3 if has_colour else 1,
+        ),
+        "deep_white": next(white for white in whites if white >= brightest) if brightest else None,
+        "background": "black" if inks and np.median(inks) > 200 else "white",
+    }
 
 
-def read_picture(path: Path, shape: Sequence[int]) -> np.ndarray:
-    """Return uint8 pixels of ``shape``, on white where the picture is transparent."""
+def read_picture(
+    path: Path, shape: Sequence[int], deep_white: float | None, background: str
+) -> Any:
+    """Return pixels from 0 to 255, which broadcast to ``shape``."""
     from PIL import Image
 
     with opened(path) as file:
-        picture = upright(file)
+        picture = upright(file, deep_white)
         if picture.has_transparency_data:
-            white = Image.new("RGBA", picture.size, "white")
-            picture = Image.alpha_composite(white, picture.convert("RGBA"))
-        picture = picture.convert("L" if shape[2] == 1 else "RGB")
-        return np.asarray(picture.resize((shape[1], shape[0]), Image.Resampling.BICUBIC)).reshape(
-            shape
-        )
+            behind = Image.new("RGBA", picture.size, background)
+            picture = Image.alpha_composite(behind, picture.convert("RGBA"))
+        if picture.mode != "F":
+            picture = picture.convert("L" if shape[2] == 1 else "RGB")
+        return np.atleast_3d(picture.resize((shape[1], shape[0]), Image.Resampling.BICUBIC))
 
 
-def upright(picture: Any) -> Any:
-    """Turn a picture as its EXIF says, and bring 16-bit grey down to 8."""
+def upright(picture: Any, deep_white: float | None = None) -> Any:
+    """Turn a picture as its EXIF says, and scale one of more than 8 bits to a white of 255.
+
+    If training met no such picture, its white is 1 for floats and that of 16 bits for integers.
+    """
     from PIL import Image, ImageOps
 
     ImageOps.exif_transpose(picture, in_place=True)
-    if picture.mode.startswith("I"):
-        return Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
-    return picture
+    if not _is_deep(picture):
+        return picture
+    white = deep_white or (1 if picture.mode == "F" else 65535)
+    pixels = np.nan_to_num(np.asarray(picture)) / (white / 255)
+    return Image.fromarray(
+        pixels.astype("f4") if deep_white else pixels.round().clip(0, 255).astype("u1")
+    )
 
 
 @contextmanager
@@ -98,44 +88,10 @@ def opened(path: Path) -> Iterator[Any]:
             with Image.open(file) as picture:
                 yield picture
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-            cause = (
-                "its format is unknown"
-                if isinstance(error, Image.UnidentifiedImageError)
-                else error
-            )
+            is_unknown = isinstance(error, Image.UnidentifiedImageError)
+            cause = "its format is unknown. Convert it to PNG or JPEG" if is_unknown else error
             raise ValueError(f"{path} cannot be read as a picture: {cause}") from None
 
 
-def _has_colour(picture: Any) -> bool:
-    return bool(np.ptp(np.asarray(picture.convert("RGB")), axis=-1).any())
-
-
-def _labelled(folder: Path, notes: list[str]) -> Raw:
-    paths: list[Path] = []
-    labels: list[str] = []
-    others = []
-    for entry in _visible(folder):
-        files = list(_files(entry)) if entry.is_dir() else [entry]
-        own = [path for path in files if path.suffix.lower() in SUFFIXES and entry.is_dir()]
-        name = unicodedata.normalize("NFC", entry.name)  # macOS splits letters from their accents
-        paths, labels = paths + own, labels + [name] * len(own)
-        others += sorted(set(files) - set(own))
-    if not paths:
-        raise ValueError(
-            f"{folder} has neither IDX files nor a subfolder of pictures for each class"
-        )
-    if others:
-        notes.append(
-            f"left out {len(others)} files that are no class's pictures, such as {others[0]}"
-        )
-    return Raw(str(folder), "pictures", np.array(paths), np.array(labels))
-
-
-def _files(folder: Path) -> Iterator[Path]:
-    for path in _visible(folder):
-        yield from _files(path) if path.is_dir() else [path]
-
-
-def _visible(folder: Path) -> list[Path]:
-    shown = (p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in CLUTTER)
-    return sorted(shown, key=lambda path: (path.name.casefold(), path.name))
+def _is_deep(picture: Any) -> bool:
+    return picture.mode[0] in "IF"

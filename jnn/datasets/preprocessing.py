@@ -1,72 +1,119 @@
-"""From raw examples to a model's inputs and targets, in the same way every time."""
+"""From raw examples to a model's inputs and targets, as training decided."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jnn.datasets import cells, tables
+from jnn.datasets import cells, columns
+from jnn.datasets.columns import Reader, Words
 from jnn.datasets.digits import read_digit
 from jnn.datasets.pictures import read_picture
-from jnn.datasets.raw import Raw
-from jnn.memory import aligned_empty
+from jnn.datasets.raw import Raw, channels_last, labels, numeric, target_values
+from jnn.datasets.tables import Table, key
+from jnn.memory import OneHotRows, aligned_empty
+
+DENSE_BYTES = 64 << 20
+"""A larger table keeps each category as one number, until a block of its rows is needed."""
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """All that training did to its data. Every field is JSON, and is stored with the model."""
+    """All that training did to its data. Every field is JSON; docs/formats.md describes them."""
 
     shape: Sequence[int]
-    """Of one example, as the model takes it."""
     classes: Sequence[str | int | float] | None = None
-    """The label for each output; None in regression."""
     pixels: int | None = None
-    """For pictures, the value of white in the training data: 255 or 1."""
     mean: Sequence[float] | None = None
     std: Sequence[float] | None = None
     columns: Sequence[str] | None = None
     categories: dict[str, list[str]] | None = None
-    """For each text column, its values. Each becomes an input that is 0 or 1."""
     target: str | None = None
     target_mean: Sequence[float] | None = None
     target_std: Sequence[float] | None = None
     bundled: str | None = None
-    """``"mnist"`` or ``"xor"``, if that was the data. An MNIST model finds a picture's digit."""
     held_out: dict[str, Any] | None = None
-    """The checksum of the data and the seed, if a test split was drawn from it."""
+    header: bool = True
+    width: int | None = None
+    forms: dict[str, dict[str, str]] | None = None
+    gaps: Sequence[str] = ()
+    pixel_mean: Sequence[float] | None = None
+    pixel_std: Sequence[float] | None = None
+    deep_white: float | None = None
+    background: str = "white"
+    turns_emnist: bool = True
+
+    def __post_init__(self) -> None:
+        vars(self).update(shape=tuple(self.shape), gaps=tuple(self.gaps))
 
     @property
     def outputs(self) -> int:
         return len(self.classes or self.target_mean or [0])
 
-    def inputs(self, raw: Raw, strict: bool = True) -> np.ndarray:
-        """Return float32 examples. Unless ``strict``, an unknown category is all zeros."""
+    def inputs(self, raw: Raw, notes: list[str]) -> Any:
+        """Return float32 examples."""
         if raw.kind == "pictures":
-            values, white = self._pictures(raw), 255
-        else:
-            values = self.table_values(raw, strict) if raw.kind == "table" else numeric(raw)
-            values = self._shaped(values, raw.source)
-            white = self._white(values)
+            return self._pictures(raw)
+        if raw.kind == "table":
+            return self.encoded(self._features(raw.x, notes), notes)
+        x = raw.x.swapaxes(1, 2) if raw.is_sideways and self.turns_emnist else raw.x
+        return self.scaled(self._shaped(numeric(x, raw.source), raw.source))
+
+    def scaled(self, values: np.ndarray) -> np.ndarray:
         x = aligned_empty(values.shape)
         if self.mean is None or self.std is None:
-            return np.divide(values, np.float32(white), x, dtype=np.float32)
+            return np.divide(values, self._white(values), x, dtype=np.float32)
         return np.divide(values - np.array(self.mean), self.std, x)
+
+    def encoded(self, features: dict[str, Any], notes: list[str]) -> Any:
+        """A table's numbers, then whether each of ``gaps`` is missing, then its categories."""
+        categories = self.categories or {}
+        values = {name: read.values for name, read in features.items() if name not in categories}
+        rows = len(next(iter(features.values()))[1])  # a `Read` and `Words` both have rows second
+        if not (self.columns and self.mean and self.std):  # pixels, or training had no table
+            stacked = np.array(list(values.values()), "f4" if self.pixels else float).T
+            return self.scaled(numeric(stacked, "the table").reshape(rows, *self.shape))
+        dense, gaps = np.empty((len(values) + len(self.gaps), rows), np.float32), {}
+        for i, (name, column) in enumerate(values.items()):
+            dense[i] = (column - self.mean[i]) / self.std[i]
+            if (missing := np.isnan(column)).any():
+                dense[i, missing], gaps[name] = 0, missing.sum()
+        dense[len(values) :] = np.reshape(
+            [np.isnan(values[name]) for name in self.gaps], (-1, rows)
+        )
+        if gaps:
+            listed = ", ".join(f"{count:,} in {name!r}" for name, count in gaps.items())
+            notes.append(f"filled gaps with the training rows' mean: {listed}")
+
+        ones, start = np.empty((len(categories), rows), np.int32), len(dense)
+        for i, (name, known) in enumerate(categories.items()):
+            places = columns.positions(features[name].texts, known)
+            ones[i] = np.where(places < 0, -1, start + places)[features[name].rows]
+            if (new := ones[i] < 0).any():
+                example = features[name].texts[features[name].rows[new.argmax()]]
+                notes.append(
+                    f"column {name!r}: {new.sum():,} rows have a category that training did "
+                    f"not see, such as {example!r}. It counts as none of the others"
+                )
+            start += len(known)
+        x = OneHotRows(dense.T, ones.T, start)
+        return x if categories and x.nbytes > DENSE_BYTES else x[:]
 
     def targets(self, raw: Raw) -> np.ndarray:
         """Return class numbers, or standardised values (N, outputs)."""
         if self.classes is None:
             values = target_values(raw)
             return ((values - (self.target_mean or 0)) / (self.target_std or 1)).astype(np.float32)
-        given = labels(raw)
-        numbers = _positions(given, self.classes)
+        distinct, rows = labels(raw)
+        numbers = columns.positions(distinct, self.classes)
         if (numbers < 0).any():
             raise ValueError(
-                f"{raw.source} has the label {given[numbers.argmin()].item()!r}, which is none of "
+                f"{raw.source} has the label {distinct[numbers.argmin()]!r}, which is none of "
                 f"the model's classes: {', '.join(map(str, self.classes[:20]))}"
             )
-        return numbers.astype(np.int32)
+        return numbers[rows]
 
     def values(self, outputs: np.ndarray) -> np.ndarray:
         """Undo the scaling of a regression's targets."""
@@ -80,53 +127,67 @@ class Preprocessing:
         best = zip(scores.argmax(1), scores.max(1).tolist(), strict=True)
         return [{"prediction": self.classes[i], "confidence": chance} for i, chance in best]
 
-    def table_values(self, raw: Raw, strict: bool = True) -> np.ndarray:
-        """The numeric columns in the order of training, then the text columns' 0s and 1s."""
-        table, categories = self._matched(raw), self.categories or {}
-        numeric = table.drop(columns=list(categories)) if categories else table
-        parts = [cells.numbers(numeric, raw.source)]
-        for name, known in categories.items():
-            numbers = _positions(cells.words(table[name], raw.source), known)
-            listed = ", ".join(known[:20])
-            cells.refuse(
-                table[name],
-                strict & (numbers < 0),
-                raw.source,
-                f"was not seen in training: {listed}",
-            )
-            parts.append(numbers[:, None] == np.arange(len(known)))
-        return np.hstack(parts) if categories else parts[0]
+    def is_header(self, row: list[str]) -> bool | None:
+        """Whether a row names the model's columns, or None if only the file can tell."""
+        if not self.header:
+            return False
+        return True if self.columns and {*map(key, self.columns)} <= {*map(key, row)} else None
 
-    def _matched(self, raw: Raw) -> Any:
+    def _features(self, table: Table, notes: list[str]) -> dict[str, Any]:
+        reader, found = (
+            Reader(self._matched(table), notes, trained=self.forms or {}),
+            dict[str, Any](),
+        )
+        for name, column in reader.table.columns.items():
+            form = (self.forms or {}).get(name, {})
+            if name in (self.categories or {}):
+                found[name] = Words(*cells.words(column))
+                continue
+            is_dates, unit = "dates" in form, form.get("unit", "")
+            read = found[name] = reader.points_in_time(name) if is_dates else reader.numbers(name)
+            is_other_unit = read.form.get("unit", "" if unit == "%" else unit) != unit
+            if (wrong := read.wrong | (is_other_unit & np.isfinite(read.values))).any():
+                kind = "a date" if is_dates else f"a number in {unit}" if unit else "a plain number"
+                reader.refuse(name, wrong.argmax(), f"is not {kind}, as in training")
+        reader.check()
+        return found
+
+    def _matched(self, table: Table) -> Table:
         """Pick the model's columns: by name or, where either side has no names, by place."""
-        table, wanted = raw.x, list(self.columns or ())
-        own = {tables.key(name): name for name in table.columns}
-        named = table.attrs.get("has_header", True)
-        if named and wanted and not all(name.isdigit() for name in wanted):
-            if missing := [name for name in wanted if tables.key(name) not in own]:
-                raise ValueError(
-                    f"{raw.source} lacks the column {missing[0]!r}, which the model needs"
-                )
-            return table[[own[tables.key(name)] for name in wanted]].set_axis(wanted, axis=1)
-        count = len(wanted) or math.prod(self.shape)
-        if table.shape[1] > count:
-            extra = [
-                self.target,
-                *(tables.TARGET_NAMES + sorted(tables.INDEX_NAMES) if named else ()),
+        wanted, names = list(self.columns or ()), list(table.columns)
+        own, count = {key(name): name for name in names}, len(wanted) or math.prod(self.shape)
+        if wanted and self.header and table.has_header:
+            if missing := [repr(name) for name in wanted if key(name) not in own]:
+                listed = ", ".join(missing[:12])
+                raise ValueError(f"{table.source} lacks the column {listed}, which the model needs")
+            names = [own[key(name)] for name in wanted]
+        elif not self.header and self.width in (len(names), len(names) + 1):
+            places = [str(i) for i in range(self.width or 0)]
+            places = places if len(names) == self.width else [p for p in places if p != self.target]
+            names = [names[places.index(name)] for name in wanted]
+        elif table.has_header and len(names) > count:
+            names = [
+                n for n in names if key(n) not in columns.TARGET_NAMES and not columns.is_index(n)
             ]
-            table = table.drop(columns=list({own[k] for k in map(tables.key, extra) if k in own}))
-        if table.shape[1] != count:
+        if len(names) != count:
             raise ValueError(
-                f"{raw.source} has {table.shape[1]} columns, and the model takes {count}"
+                f"{table.source} has {len(names)} columns, and the model takes {count}"
             )
-        return table.set_axis(wanted, axis=1) if wanted else table
+        renamed = zip(wanted or names, names, strict=True)
+        return replace(table, columns={new: table.columns[old] for new, old in renamed})
 
     def _pictures(self, raw: Raw) -> np.ndarray:
         if not self.pixels:
             raise ValueError(f"{raw.x[0]} is a picture, and the model was not trained on pictures")
-        if self.bundled == "mnist":
-            return np.stack([read_digit(path) for path in raw.x])
-        return np.stack([read_picture(path, self.shape) for path in raw.x])
+        x = aligned_empty((len(raw.x), *self.shape))
+        for i, path in enumerate(raw.x):
+            is_digit = self.bundled == "mnist"
+            x[i] = (
+                read_digit(path)
+                if is_digit
+                else read_picture(path, self.shape, self.deep_white, self.background)
+            )
+        return np.divide(x, np.float32(255), x)
 
     def _shaped(self, values: np.ndarray, source: str) -> np.ndarray:
         shape, size = tuple(self.shape), math.prod(self.shape)
@@ -141,75 +202,17 @@ class Preprocessing:
             f"{source} has examples of shape {values.shape[1:]}, and the model takes {shape}"
         )
 
-    def _white(self, values: np.ndarray) -> int:
-        """Pixels come from 0 to 255 or from 0 to 1, whichever the model was trained on."""
+    def _white(self, values: np.ndarray) -> Any:
+        """Training's, but for a picture that can only be on the other scale of 1 and 255."""
         if not self.pixels or not values.size:
-            return 1
-        return 255 if values.max() > 2 else 1 if values.dtype.kind == "f" else self.pixels
-
-
-def numeric(raw: Raw) -> np.ndarray:
-    """An array's examples, checked."""
-    x = np.asarray(raw.x)
-    if x.dtype.kind not in "biuf" or x.ndim == 0:
-        raise ValueError(f"{raw.source}: examples must be rows of numbers, got {x.dtype} {x.shape}")
-    if x.dtype.kind == "f" and not np.isfinite(x).all():
-        raise ValueError(
-            f"{raw.source}: row {np.argwhere(~np.isfinite(x))[0, 0]} holds NaN or infinity"
-        )
-    return x
-
-
-def channels_last(x: np.ndarray) -> np.ndarray:
-    """Give grey images a channel axis, and move one that comes first, as in PyTorch."""
-    if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
-        return np.moveaxis(x, 1, -1)
-    return x[..., None] if x.ndim in (1, 3) else x
-
-
-def labels(raw: Raw) -> np.ndarray:
-    """The targets as labels: numbers if all read back the same as numbers, and otherwise text."""
-    y = cells.words(raw.y, raw.source) if hasattr(raw.y, "iloc") else np.asarray(raw.y)
-    if y.ndim == 2 and y.shape[1] > 1 and is_one_hot(y):
-        return y.argmax(1)
-    if y.size != len(y):
-        raise ValueError(f"{raw.source}: classes need one label a row, got shape {y.shape}")
-    y = y.ravel().astype(str) if y.dtype.kind in "bS" else y.ravel()
-    if y.dtype.kind == "f":
-        y = numeric(Raw(f"the labels of {raw.source}", "array", y))
-        return y.astype(int) if (y == y.round()).all() else y
-    whole = y.dtype.kind == "U" and all(_is_whole(text) for text in np.unique(y))
-    return y.astype(int) if whole else y
-
-
-def is_one_hot(y: np.ndarray) -> bool:
-    return bool(np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all())
-
-
-def target_values(raw: Raw) -> np.ndarray:
-    """The targets as numbers, (N, outputs)."""
-    if hasattr(raw.y, "iloc"):
-        return cells.numbers(raw.y.to_frame(), raw.source).astype(float)
-    y = labels(raw) if raw.kind == "pictures" else raw.y
-    return (
-        numeric(Raw(f"the targets of {raw.source}", "array", y)).reshape(len(y), -1).astype(float)
-    )
-
-
-def _is_whole(text: str) -> bool:
-    return len(text) < 18 and text.removeprefix("-").isdecimal() and str(int(text)) == text
-
-
-def _positions(values: np.ndarray, known: Sequence[Any]) -> np.ndarray:
-    """Each value's place in ``known``, or -1. Letter case counts only where it tells two apart."""
-    exact = {str(name): i for i, name in enumerate(known)}
-    folded = {name.casefold(): i for name, i in exact.items()}
-    folded = folded if len(folded) == len(exact) else {}
-    distinct, which = np.unique(values, return_inverse=True)
-    names = [str(value) for value in distinct.tolist()]
-    return np.array([exact.get(name, folded.get(name.casefold(), -1)) for name in names], int)[
-        which
-    ]
+            return np.float32(1)
+        axes = tuple(range(1, values.ndim))
+        highest = values.max(axes, keepdims=True)
+        white = np.where(highest > 16, 255, self.pixels).astype(np.float32)
+        if values.dtype.kind == "f" and (dim := (highest <= 2).ravel()).any() and self.pixels > 1:
+            has_fractions = (values[dim] % 1).any(axes, keepdims=True)
+            white[dim] = np.where(has_fractions | bool(self.bundled), 1, 255)
+        return white
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:

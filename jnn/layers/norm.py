@@ -113,6 +113,25 @@ class BatchNorm(Layer):
         return {RUNNING: {k: old[k] + (1 - self.momentum) * (new[k] - old[k]) for k in old}}
 
 
+@dataclass(frozen=True)
+class Standardise(Layer):
+    """y = (x - mean) / std, with a fixed mean and std for each channel, or one for all."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, None]:
+        x = as_float(x)
+        return (x - spread(jnp.array(self.mean, x.dtype), x)) * self._gain(x), None
+
+    def backward(self, params: Params, saved: None, dy: Array) -> tuple[Params, Array]:
+        """dx = dy / std."""
+        return {}, dy * self._gain(dy)
+
+    def _gain(self, x: Array) -> Array:
+        return spread(jnp.array([1 / std for std in self.std], x.dtype), x)
+
+
 def checked(params: Params, x: Array) -> Array:
     if x.shape[-1:] != params["scale"].shape:
         raise ShapeError(

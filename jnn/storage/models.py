@@ -56,7 +56,7 @@ def load(source: str | Path | dict[str, Any] | list[Any], layers: Sequence[Any] 
     No code in or named by the file is run. A user's own layers and functions must be imported
     first, or given.
     """
-    preprocessing = None
+    preprocessing, version = None, 1
     model: Layer
     if isinstance(source, dict | list):
         model, params = javascript.from_json(source)
@@ -74,7 +74,10 @@ def load(source: str | Path | dict[str, Any] | list[Any], layers: Sequence[Any] 
             model = description.build(header["model"], layers)
             for branch in header.get("empty", ()):
                 params = trees.merge(params, trees.nested(branch, {}))
-            preprocessing = header["preprocessing"] and Preprocessing(**header["preprocessing"])
+            version, fields = header["version"], header["preprocessing"]
+            preprocessing = fields and Preprocessing(
+                **(_migrated(fields) if version == 1 else fields)
+            )
             _check(model, params, preprocessing)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} cannot be loaded: {error}") from None
@@ -82,7 +85,14 @@ def load(source: str | Path | dict[str, Any] | list[Any], layers: Sequence[Any] 
     held = jax.tree.map(
         lambda a: jax.device_put(a) if jax.typeof(a).dtype == a.dtype else a, params
     )
-    return Stored(model, held, preprocessing)
+    return Stored(model, held, preprocessing, is_version_1=version == 1)
+
+
+def _migrated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 named a table's columns by place if it had no header, and left EMNIST sideways."""
+    names = fields.get("columns") or [""]
+    are_places = all(name.isdecimal() and int(name) < len(names) + 100 for name in names)
+    return fields | {"header": not are_places, "turns_emnist": False}
 
 
 def _check(model: Layer, params: Params, preprocessing: Preprocessing | None) -> None:

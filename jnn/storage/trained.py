@@ -1,6 +1,7 @@
 """A model as `load` returns it, which goes from a user's file to its predictions."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,13 +14,19 @@ from jnn.backprop.objective import up_to_loss
 from jnn.core import trees
 from jnn.core.layer import Layer
 from jnn.core.trees import Params
-from jnn.datasets import loading
+from jnn.datasets import loading, pictures, splits
 from jnn.datasets.bundled import Pair
-from jnn.datasets.pictures import usual_shape
-from jnn.datasets.preprocessing import Preprocessing, channels_last
-from jnn.datasets.raw import Raw
+from jnn.datasets.preprocessing import Preprocessing
+from jnn.datasets.raw import Raw, channels_last
 from jnn.recipes import loss_for, outputs_of
 from jnn.training import evaluation
+
+SCORED_ROWS = 8192
+"""How many rows' scores are held at once, which matters with thousands of classes."""
+
+
+class Note(UserWarning):
+    """What was filled in or left out of the data."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +36,8 @@ class Stored:
     model: Layer
     params: Params = field(repr=False)
     preprocessing: Preprocessing | None = field(default=None, repr=False)
+    is_version_1: bool = field(default=False, repr=False)
+    """Or JSON. With no preprocessing, its integer images run to 255 and its outputs are classes."""
 
     def predict(self, *sources: Any) -> list[dict[str, Any]]:
         """Return ``{"prediction": ..., "confidence": ...}`` for each example, in order.
@@ -39,7 +48,9 @@ class Stored:
         found = []
         for source in sources:
             x, preprocessing = self.inputs(source)
-            found += preprocessing.predictions(self.scores(x, preprocessing))
+            for start in range(0, len(x), SCORED_ROWS):
+                scores = self.scores(x[start : start + SCORED_ROWS], preprocessing)
+                found += preprocessing.predictions(scores)
         return found
 
     def evaluate(self, source: str | Path, target: str | None = None) -> dict[str, Any]:
@@ -48,18 +59,32 @@ class Stored:
 
     def inputs(self, source: Any) -> tuple[np.ndarray, Preprocessing]:
         """Return a source's examples as the model takes them, and the preprocessing used."""
-        raw = loading.read_inputs(source)
+        notes: list[str] = []
+        raw = loading.read_inputs(source, notes, self.preprocessing)
         preprocessing = self.preprocessing or self._assumed(raw)
-        return preprocessing.inputs(raw), preprocessing
+        x = preprocessing.inputs(raw, notes)
+        _say(notes)
+        return x, preprocessing
 
     def test_set(
-        self, source: str | Path, target: str | None = None
+        self, source: str | Path, target: str | None = None, is_training_data: bool = False
     ) -> tuple[Pair, Preprocessing, str]:
         """Return a source's test split, the rows that training held out, or else all of it."""
-        raw, is_split = loading.read_test(source, target, self.preprocessing)
+        notes: list[str] = []
+        raw, is_split = loading.read_test(source, target, notes, self.preprocessing)
         preprocessing = self.preprocessing or self._assumed(raw)
-        data, which = loading.test_rows(raw, is_split, preprocessing)
-        return data, preprocessing, which
+        data = preprocessing.inputs(raw, notes), preprocessing.targets(raw)
+        _say(notes)
+        if is_split or not preprocessing.held_out:
+            return data, preprocessing, "its test split" if is_split else "all its rows"
+        if (held := splits.held_rows(*data, preprocessing.held_out, raw.source)) is not None:
+            return splits.rows_of(data, held), preprocessing, "the rows that training held out"
+        if is_training_data:
+            raise ValueError(
+                f"{source} has changed since training, so jnn cannot tell which rows were held "
+                "out. To score all its rows, pass it as --data"
+            )
+        return data, preprocessing, "all its rows. jnn cannot tell whether it trained on any"
 
     def scores(self, x: np.ndarray, preprocessing: Preprocessing) -> np.ndarray:
         """Return each class's probability, or a regression's values in the target's own units."""
@@ -71,41 +96,57 @@ class Stored:
         return np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
 
     def metrics(self, data: Pair, preprocessing: Preprocessing) -> dict[str, Any]:
-        """Return the accuracy and loss; in regression also the RMSE and R², and no accuracy."""
+        """Return the loss, and the accuracy or else the RMSE and R².
+
+        The ``"baseline"`` is the accuracy or RMSE of the best constant answer for these rows.
+        """
+        (x, y), classes = data, preprocessing.classes
         found = evaluation.evaluate(
             self.model, self.params, data, loss_for(self.model, preprocessing)
         )
-        if preprocessing.classes is not None:
-            return {"accuracy": found["accuracy"], "loss": found["loss"]}
-        truth = preprocessing.values(data[1])
-        error, variance = (
-            ((self.scores(data[0], preprocessing) - truth) ** 2).mean(),
-            truth.var(0).mean(),
-        )
+        if classes is not None:
+            baseline = float(np.bincount(y).max() / len(y))
+            return {"accuracy": found["accuracy"], "loss": found["loss"], "baseline": baseline}
+        truth = preprocessing.values(y)
+        error, variance = ((self.scores(x, preprocessing) - truth) ** 2).mean(), truth.var(0).mean()
         r2 = float(1 - error / variance) if variance else None
-        return {"accuracy": None, "loss": found["loss"], "rmse": math.sqrt(error), "r2": r2}
+        errors = {"rmse": math.sqrt(error), "r2": r2, "baseline": math.sqrt(variance)}
+        return {"accuracy": None, "loss": found["loss"]} | errors
 
     def _assumed(self, raw: Raw) -> Preprocessing:
-        """For a model saved without preprocessing: pixels over 255, all else as it comes."""
-        first = next(
-            (trees.at(self.params, p) for p, layer in self.model.walk() if layer.linear), {}
-        )
-        weight, declared = (
-            np.shape(first.get("weight", 0)),
-            getattr(self.model, "input_shape", None),
-        )
+        """For a model saved without preprocessing. Arrays and tables go in as they are."""
+        weights = (trees.at(self.params, path) for path, x in self.model.walk() if x.linear)
+        weight = np.shape(next(weights, {}).get("weight", 0))
+        declared = getattr(self.model, "input_shape", None)
         shape: Sequence[int]
         if declared and len(declared) == 3:
             shape = declared
         elif raw.kind == "pictures":
-            height, width, channels = usual_shape(raw.x, None)
+            height, width, channels = pictures.survey(raw.x, None)["shape"]
             shape = height, width, weight[2] if len(weight) == 4 else channels
-        elif raw.kind == "array" and np.ndim(raw.x) > 2:
-            shape = channels_last(np.asarray(raw.x)).shape[1:]
+        elif raw.kind == "array" and raw.x.ndim > 2:
+            shape = channels_last(raw.x).shape[1:]
         else:
-            side = math.isqrt(np.shape(raw.x)[-1])
+            side = math.isqrt(len(raw.x.columns) if raw.kind == "table" else raw.x.shape[-1])
             shape = (side, side, 1) if len(weight) == 4 else weight[:1]
+        is_file_of_pixels = raw.kind == "pictures" or "ubyte" in Path(raw.source).name.lower()
+        is_bytes = raw.kind == "table" or raw.x.dtype.kind in "iu"
+        is_scaled = is_file_of_pixels or (self.is_version_1 and is_bytes and len(shape) == 3)
         count = outputs_of(self.model, shape)[-1]
-        is_value = count == 1 and up_to_loss(self.model, losses.binary_cross_entropy) == self.model
-        classes = None if is_value else list(range(max(count, 2)))
-        return Preprocessing(shape, classes, pixels=255 if len(shape) == 3 else None)
+        if not self._classifies(raw, shape, count):
+            return Preprocessing(shape, None, 255 if is_scaled else None, target_mean=[0.0] * count)
+        return Preprocessing(shape, list(range(max(count, 2))), 255 if is_scaled else None)
+
+    def _classifies(self, raw: Raw, shape: Sequence[int], count: int) -> bool:
+        """By its last layer, by the targets if there are any, or by its many outputs for images."""
+        logit_losses = losses.cross_entropy, losses.binary_cross_entropy
+        if any(up_to_loss(self.model, loss) != self.model for loss in logit_losses):
+            return True
+        if raw.y is not None:
+            return count > 1 and (isinstance(raw.y, tuple) or raw.y.size == len(raw.y))
+        return count > 1 if self.is_version_1 else count > 2 and len(shape) == 3
+
+
+def _say(notes: list[str]) -> None:
+    for note in notes:
+        warnings.warn(note, Note, stacklevel=4)

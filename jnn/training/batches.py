@@ -195,7 +195,9 @@ def _row_bytes(data: Batch) -> int:
 
 
 def _gathered(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    if not array.flags.c_contiguous:  # take would copy all of it
+    if not (
+        isinstance(array, np.ndarray) and array.flags.c_contiguous
+    ):  # take would copy all of it
         return array[rows]
     return array.take(rows, 0, aligned_empty((len(rows), *array.shape[1:]), array.dtype), "clip")
 

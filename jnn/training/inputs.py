@@ -19,6 +19,7 @@ from jnn.core.layer import Layer
 from jnn.core.shapes import batch_of, example_of, parameter_shapes, shapes_of
 from jnn.core.trees import Params
 from jnn.losses import Loss
+from jnn.memory import OneHotRows
 
 LARGE_BYTES = 1 << 30
 """A larger array is copied whole only to an accelerator with four times its size."""
@@ -81,8 +82,8 @@ def numbers(given: Any, what: str) -> Value:
     """Return an array of rows of real numbers, or a dict or a tuple of such."""
     if type(given) is np.ndarray and given.ndim and given.dtype.kind in "biuf":
         return given
-    if given is None and what != "x":
-        return None
+    if isinstance(given, OneHotRows) or (given is None and what != "x"):
+        return given
     if isinstance(given, Mapping) and given:
         return {key: numbers(part, f"{what}[{key!r}]") for key, part in given.items()}
     if is_several(given):
@@ -113,7 +114,7 @@ def stays_on_host(x: Value) -> bool:
         room = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
         if size > room // 4:
             return True
-    return any(map(_is_mapped, arrays))
+    return isinstance(x, OneHotRows) or any(map(_is_mapped, arrays))
 
 
 def _is_mapped(array: Any) -> bool:

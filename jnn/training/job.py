@@ -185,7 +185,16 @@ def _arrays(
 ) -> Arrays:
     data, rows = checker.all_but_inputs(data), count_rows(data)
     if inputs.stays_on_host(data.x):
-        return Arrays(jax.tree.map(np.asarray, data), size, shuffle, has_statistics, False, checker)
+        return Arrays(
+            jax.device_get(data)
+            if any(isinstance(a, Array) for a in jax.tree.leaves(data))
+            else data,
+            size,
+            shuffle,
+            has_statistics,
+            False,
+            checker,
+        )
     x = checker.inputs(data.x)
     x = jax.tree.map(lambda a: aligned(a) if isinstance(a, np.ndarray) and on_cpu() else a, x)
     products = rows * workload(checker.model, checker.example).row_products

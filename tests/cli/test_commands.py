@@ -1,12 +1,25 @@
 import json
+import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import jnn
+from jnn import cli
 from jnn.cli import main
-from tests.helpers import assert_same, finished, normal, python
+from jnn.cli.folders import run_folder
+from tests.helpers import (
+    CNN,
+    SHAPE,
+    assert_close,
+    assert_same,
+    finished,
+    normal,
+    python,
+    random_params,
+)
 
 
 @pytest.fixture
@@ -67,11 +80,17 @@ def test_a_table_from_file_to_prediction(command, tmp_path):
     write_table(tmp_path / "t.csv", ("[red]cat\x1b[0m", "$\\dog$"))
     trained = command("train --data t.csv --target kind --ignore price --out kind --json")
     assert trained["accuracy"] >= 0.9
-    assert command("eval kind --json") == {
-        "accuracy": trained["accuracy"],
-        "loss": trained["loss"],
-        "rows": 40,
+    scored = command("eval kind --json")
+    classes = scored.pop("classes")
+    assert scored == {name: trained[name] for name in ("accuracy", "loss", "baseline")} | {
+        "rows": 40
     }
+    assert scored["baseline"] == max(each["rows"] for each in classes) / 40
+    right = [each["recall"] * each["rows"] for each in classes]
+    assert sum(right) / 40 == pytest.approx(scored["accuracy"])
+    assert sum(
+        n / each["precision"] for n, each in zip(right, classes, strict=True)
+    ) == pytest.approx(40)
     (tmp_path / "new.csv").write_text("c,b,a\n0,2,-2\n0,-2,2\n")
     assert [row["prediction"] for row in command("predict kind new.csv --json")] == [
         "[red]cat\x1b[0m",
@@ -84,6 +103,72 @@ def test_a_table_from_file_to_prediction(command, tmp_path):
     assert [row["prediction"] for row in command("predict price new.csv --json")] == pytest.approx(
         [60, 140], abs=8
     )
+
+
+def test_training_rows_are_never_scored_as_held_out(command, tmp_path):
+    write_table(path := tmp_path / "t.csv")
+    command("train --data t.csv --target kind --epochs 1 --out run")
+    header, *rows = path.read_text().splitlines()
+    path.write_text("\n".join([header, *sorted(rows)]))
+    assert "in another order" in command("eval run --data t.csv", 1)
+    path.write_text("\n".join([header, *rows[1:]]))
+    assert "has changed since training" in command("eval run", 1)
+
+
+def test_a_run_no_better_than_its_baseline_says_so(tmp_path, capsys):
+    rows = [f"{i % 2},{'ab'[i % 10 < 2]}" for i in range(100)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,kind", *rows]))
+    main(
+        [
+            "train",
+            "--data",
+            str(tmp_path / "t.csv"),
+            "--epochs",
+            "9",
+            "--out",
+            str(tmp_path / "run"),
+        ]
+    )
+    out, err = capsys.readouterr()
+    assert "the commonest class: 80.00%" in out and "no better than always" in err
+
+
+def test_a_folder_holds_one_run(command, tmp_path):
+    command("train --data xor --epochs 1 --out run")
+    with run_folder(tmp_path / "run", "", reuse=True):
+        assert "another run is writing" in command("train --data xor --out run --overwrite", 1)
+    command("sweep --data xor --lr 0.1 --seeds 1 --epochs 1 --out run --overwrite")
+    names = {path.name for path in (tmp_path / "run").iterdir()}
+    assert names == {"model.safetensors", "run.json", "sweep.csv", "sweep.png"}
+
+
+def test_the_cache_of_programs_heals_and_is_bounded(tmp_path, monkeypatch):
+    for age, name in enumerate(["jit_step-1-cache", "jit_new-1-cache", "jit_old-1-cache"]):
+        (tmp_path / name).write_bytes(bytes(10))
+        os.utime(tmp_path / name, (99 - age, 99 - age))
+    monkeypatch.setattr(cli, "CACHE_BYTES", 25)
+    cli._prune(tmp_path)
+    monkeypatch.setattr(
+        cli,
+        "jax",
+        SimpleNamespace(config=SimpleNamespace(values={"jax_compilation_cache_dir": tmp_path})),
+    )
+    cli._show_warning("Error reading persistent compilation cache entry for 'jit_step': cut short")
+    assert [path.name for path in tmp_path.iterdir()] == ["jit_new-1-cache"]
+
+
+def test_nothing_is_guessed_for_a_model_saved_without_preprocessing(tmp_path):
+    for model, x in (CNN, 5 * normal(9, *SHAPE)), (jnn.mlp([4, 2], output=None), normal(9, 4)):
+        jnn.save(tmp_path / "model.safetensors", model, params := random_params(model, x.shape[1:]))
+        found, outputs = (
+            jnn.load(tmp_path / "model.safetensors").predict(x),
+            jnn.predict(model, params, x),
+        )
+        assert_close(
+            [row["prediction"] for row in found],
+            (outputs.argmax(1) if model is CNN else outputs).tolist(),
+        )
+        assert (found[0]["confidence"] is None) == (model is not CNN)
 
 
 def test_resuming_gives_the_same_bits(command, tmp_path):

@@ -10,12 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from jnn.datasets import load, mnist, read_idx
+import jnn
+from jnn.datasets import Preprocessing, load, mnist, read_idx
 from jnn.datasets.bundled import mnist_split
 from jnn.datasets.digits import read_digit
+from jnn.storage import tensors
 from tests.helpers import assert_close
 
-IMAGES = np.resize(np.uint8([0, 51, 255]), (4, 3, 3))
+IMAGES = np.resize(np.uint8([0, 51, 255, 9]), (4, 3, 3))
 LABELS = np.uint8([1, 2, 1, 2])
 
 
@@ -126,6 +128,119 @@ def test_class_folders(tmp_path):
     (folder / "broken.png").write_bytes(b"no picture")
     with pytest.raises(ValueError, match="broken.png cannot be read as a picture"):
         load(tmp_path)
+
+
+def folder_of(root, pictures, suffix="png", **options):
+    for i, picture in enumerate(pictures * 3):
+        (root / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        picture.save(root / "ab"[i % 2] / f"{i}.{suffix}", **options)
+    return root
+
+
+RAMPS = [np.linspace(0, 1, 24).reshape(4, 6), np.linspace(1, 0, 24).reshape(4, 6)]
+
+
+@pytest.mark.parametrize(
+    ("white", "dtype", "suffix"),
+    [
+        (1, "f4", "tif"),
+        (255, "i4", "tif"),
+        (1023, "u2", "png"),
+        (4095, "u2", "png"),
+        (255, "u1", "avif"),
+    ],
+)
+def test_any_depth_keeps_its_content_at_the_scale_of_training(white, dtype, suffix, tmp_path):
+    pictures = [Image.fromarray((white * ramp).astype(dtype)) for ramp in RAMPS]
+    data = load(folder_of(tmp_path / "set", pictures, suffix, quality=100))
+    assert_close(data.test[0][..., 0], RAMPS, 0.02)
+    Image.fromarray((white * RAMPS[0] / 4).astype(dtype)).save(
+        path := tmp_path / f"dim.{suffix}", quality=100
+    )
+    x, _ = jnn.Stored(jnn.Dense(1), {}, data.preprocessing).inputs(path)
+    assert_close(x[0, ..., 0], RAMPS[0] / 4, 0.06)
+
+
+@pytest.mark.parametrize("shade", [0, 255])
+def test_ink_on_transparency_shows(shade, tmp_path):
+    pictures = [in_alpha(Image.fromarray((255 * ramp).astype("u1")), shade) for ramp in RAMPS]
+    assert_close(
+        load(folder_of(tmp_path, pictures)).test[0][..., 0], RAMPS if shade else RAMPS[::-1], 0.01
+    )
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg", "tif"])
+def test_exif_turns_every_format(suffix, tmp_path):
+    exif, pictures = (
+        Image.Exif(),
+        [Image.fromarray((255 * np.rot90(r)).astype("u1")) for r in RAMPS],
+    )
+    exif[0x0112] = 6
+    x = load(
+        folder_of(
+            tmp_path,
+            pictures,
+            suffix,
+            exif=exif,
+            quality=100,
+            **({"compression": "jpeg"} if suffix == "tif" else {}),
+        )
+    ).test[0]
+    assert_close(x.mean(-1), RAMPS, 0.05)
+
+
+def test_splits_are_recognised_and_nothing_is_passed_over(tmp_path):
+    pictures = [Image.fromarray((255 * ramp).astype("u1")) for ramp in RAMPS]
+    for i, names in enumerate([("training_set/training_set", "test_set"), ("Train", "eval")]):
+        train, _ = (folder_of(tmp_path / str(i) / "archive" / name, pictures) for name in names)
+        (train / "empty").mkdir()
+        (train / "a" / "phone.HEIC").touch()
+        data = load(tmp_path / str(i))
+        assert (data.preprocessing.classes, len(data.test[1])) == (["a", "b"], 6)
+        for words in "a (3), b (3)", "empty, which holds no picture", "1 .heic":
+            assert words in " ".join(data.notes)
+    for name in "north", "south":
+        folder_of(tmp_path / "high" / name, pictures)
+    with pytest.raises(ValueError, match="north holds only folders"):
+        load(tmp_path / "high")
+    with pytest.raises(ValueError, match="same inputs"):
+        load(folder_of(tmp_path / "alike", pictures[:1] * 2))
+
+
+def test_validation_arrays_are_used_or_named(tmp_path):
+    arrays = {"x_train": IMAGES, "y_train": LABELS, "x_val": IMAGES[:2], "y_val": LABELS[:2]}
+    np.savez(tmp_path / "a.npz", **arrays)
+    np.savez(tmp_path / "b.npz", **arrays, x_test=IMAGES[:3], y_test=LABELS[:3])
+    assert len(load(tmp_path / "a.npz").test[1]) == 2
+    assert "left out the arrays x_val, y_val" in load(tmp_path / "b.npz").notes
+
+
+def test_emnist_is_turned_upright_but_not_for_a_model_of_version_1(tmp_path):
+    for split in "train", "test":
+        (tmp_path / f"emnist-letters-{split}-images-idx3-ubyte").write_bytes(idx(IMAGES))
+        (tmp_path / f"emnist-letters-{split}-labels-idx1-ubyte").write_bytes(idx(LABELS))
+    assert_close(load(tmp_path).test[0][..., 0], IMAGES.swapaxes(1, 2) / 255)
+    header = {"version": 1, "preprocessing": {"shape": [3, 3, 1], "classes": [1, 2], "pixels": 255}}
+    header["model"] = {"type": "jnn.ReLU", "name": None, "settings": {}}
+    tensors.write(tmp_path / "old", "model", header, {})
+    assert_close(jnn.load(tmp_path / "old").test_set(tmp_path)[0][0][..., 0], IMAGES / 255)
+
+
+def test_a_rows_scale_does_not_depend_on_the_others():
+    x = np.full((2, 3, 3, 1), 0.5)
+    x[1, 0, 0] = 2.1
+    assert_close(jnn.Stored(jnn.ReLU(), {}, Preprocessing((3, 3, 1), pixels=1)).inputs(x)[0], x)
+
+
+def test_the_default_recipe_learns_faint_pictures_on_a_bright_background(tmp_path):
+    x, y = (a[:600] for a in mnist_split("test"))
+    np.savez(tmp_path / "faint.npz", x=0.8 - 0.2 * x[:, ::2, ::2].repeat(3, -1), y=y)
+    data = load(tmp_path / "faint.npz")
+    recipe = jnn.recipes.recipe(data.preprocessing, 480)
+    run = jnn.fit(
+        recipe.model, data.train, optimizer=recipe.build_optimizer(480), epochs=9, batch_size=32
+    )
+    assert jnn.evaluate(recipe.model, run.params, data.test)["accuracy"] > 0.75
 
 
 def on_canvas(digit, paper, canvas):

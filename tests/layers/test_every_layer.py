@@ -24,6 +24,7 @@ LAYERS = [
     jnn.Dropout(0.4),
     jnn.BatchNorm(),
     jnn.LayerNorm(),
+    jnn.Standardise((0.5, 0, 1), (2, 1, 0.25)),
     jnn.Sequential(
         jnn.Conv(2, 2), jnn.ReLU(), jnn.MaxPool(2), jnn.Dense(2, bias=False, name="head")
     ),
