@@ -41,6 +41,8 @@ LONG_EPOCH = 100
 """The fewest steps in an epoch for which the learning rate rises and falls within each."""
 FEW_ROWS = 5000
 """Fewer get small batches and, against overfitting, an mlp with dropout and more weight decay."""
+FEW_ROWS_AN_INPUT = 200
+"""A larger table with fewer gets that dropout and decay too, and a lower learning rate."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,13 @@ def recipe(
         batch_size = batch_size if rows >= FEW_ROWS else 32
         epochs = max(5, min(200, math.ceil(1000 / math.ceil(rows / batch_size))))
     overfits = name == "mlp" and rows < FEW_ROWS and not preprocessing.bundled
+    if (
+        name == "mlp"
+        and preprocessing.width
+        and FEW_ROWS <= rows < FEW_ROWS_AN_INPUT * shape[0]
+        and len(shape) == 1
+    ):
+        overfits, rate = True, rate / 8
     model = model if isinstance(model, Layer) else _preset(name, preprocessing, overfits)
     rate *= OPTIMIZERS[optimizer][1]
     return Recipe(model, optimizer, rate, batch_size, epochs, 0.5 if overfits else 0.1)

@@ -6,8 +6,9 @@ import os
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 from typer import Option
@@ -79,9 +80,15 @@ def train(
         dates=dates,
     )
     rate = None if lr is None else c.check_rate(lr)
-    recipe = c.choose_recipe(
-        dataset, model, optimizer, epochs=epochs, batch_size=batch_size, learning_rate=rate
+    choose = partial(
+        c.choose_recipe,
+        model=model,
+        optimizer=optimizer,
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=rate,
     )
+    recipe = choose(dataset)
     preprocessing, rows, held = dataset.preprocessing, dataset.train, None
     if validation or patience:
         rows, held = datasets.hold_out(rows, validation or 0.1, seed)
@@ -100,8 +107,10 @@ def train(
         )
         if overwrite and leads:
             checkpoint.unlink(missing_ok=True)
-        if resume and checkpoint.exists():
-            recipe = _as_begun(recipe, tensors.read(checkpoint, "checkpoint")[0]["settings"])
+        if resume and checkpoint.exists() and ".py" not in (model or ""):
+            # Release 0.1 chose its recipes without these facts.
+            older = replace(preprocessing, pixel_mean=None, pixel_std=None, width=None)
+            recipe = _as_begun([recipe, choose(replace(dataset, preprocessing=older))], checkpoint)
         for note in dataset.notes:
             c.say(note)
         c.say(
@@ -146,13 +155,11 @@ def train(
         c.say(f"wrote {folder / MODEL}, with {HISTORY} and {CURVES}")
 
 
-def _as_begun(recipe: Recipe, stored: dict[str, Any]) -> Recipe:
-    """A run that release 0.1 began on pictures has no layer that standardises them."""
-    model: Any = recipe.model
-    is_newer = (
-        getattr(model, "names", ())[:1] == ("standardise1",) and "layer standardise1" not in stored
-    )
-    return replace(recipe, model=model.with_layers(model.items()[1:])) if is_newer else recipe
+def _as_begun(recipes: list[Recipe], checkpoint: Path) -> Recipe:
+    """The first recipe whose model has the layers that the run began with."""
+    stored = tensors.read(checkpoint, "checkpoint")[0]["settings"]
+    begun = (r for r in recipes if all(f"layer {path}" in stored for path, _ in r.model.walk()))
+    return next(begun, recipes[0])
 
 
 def _load_ahead() -> None:

@@ -79,9 +79,8 @@ def words(column: Any) -> tuple[list[str], np.ndarray]:
     if all(is_missing(text) or re.fullmatch(r"-?\d+([.,]0+)?", text) for text in texts):
         texts = [re.sub(r"(?<=\d)[.,]0+$", "", text) for text in texts]
     places = {text: i for i, text in enumerate(dict.fromkeys(texts))}
-    return list(places), np.array([places[text] for text in texts], np.int32)[
-        encoded.indices.to_numpy()
-    ]
+    renumbered = np.array([places[text] for text in texts], np.int32)
+    return list(places), renumbered.take(encoded.indices.to_numpy())
 
 
 def numbers(column: Any, decimal: str | None = None) -> Read:
@@ -91,20 +90,30 @@ def numbers(column: Any, decimal: str | None = None) -> Read:
 
     if column.type != pa.string():
         return _finite(column.to_numpy(zero_copy_only=False), {})
-    with contextlib.suppress(pa.ArrowInvalid):  # Arrow reads plain numbers ten times as fast
-        gaps = pc.is_in(column, pa.array(["", "NA"]))
-        filled = pc.if_else(gaps, None, column) if gaps.true_count else column
-        filled[:99].cast(pa.float64())  # failing is slow, so fail on few
-        values = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    if (values := _plain_numbers(column)) is not None:
         dotted = column[:999].filter(pc.match_substring(column[:999], "."))
         if not _matches(dotted, r"^[-+]?[1-9]\d{0,2}\.\d{3}$").all():
             return _finite(values, {"decimal": "."})
-        if ord(".") not in np.frombuffer(column.buffers()[2] or b"", np.uint8):
+        if not (np.frombuffer(column.buffers()[2] or b"", np.uint8) == ord(".")).any():
             return _finite(values, {})
     encoded = column.dictionary_encode()
     found, rows = _dressed_numbers(encoded.dictionary, decimal), encoded.indices.to_numpy()
     unsure = None if found.unsure is None else int(np.argmax(rows == found.unsure))
     return Read(found.values[rows], found.wrong[rows], found.form, unsure)
+
+
+def _plain_numbers(column: Any) -> np.ndarray | None:
+    """Arrow reads these ten times as fast as any pattern does. It fails slowly, so try on few."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    for gaps in [], ["", "NA"]:
+        with contextlib.suppress(pa.ArrowInvalid):
+            for cells in column[:999], column:
+                filled = pc.if_else(pc.is_in(cells, pa.array(gaps)), None, cells) if gaps else cells
+                values = filled.cast(pa.float64())
+            return values.to_numpy(zero_copy_only=False)
+    return None
 
 
 def _dressed_numbers(cells: Any, decimal: str | None) -> Read:
@@ -172,7 +181,7 @@ def dates(column: Any, order: str | None = None) -> Read:
 
 
 def _finite(values: np.ndarray, form: dict[str, str]) -> Read:
-    wrong = abs(values) > 3e38  # beyond float32
+    wrong = (values > 3e38) | (values < -3e38)  # beyond float32
     return Read(np.where(wrong, np.nan, values) if wrong.any() else values, wrong, form)
 
 

@@ -1,10 +1,12 @@
 """Decide what each column of a training table is, and read a later table in the same way."""
 
+import functools
 import itertools
 import re
 import shlex
 import unicodedata
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import numpy as np
 
 from jnn.datasets import cells
 from jnn.datasets.tables import Table, key
+from jnn.host import usable_cores
 
 MOST_CATEGORIES = 1000
 TARGET_NAMES = ["label", "target", "class", "y"]
@@ -35,16 +38,23 @@ class Reader:
     remedies: list[str] = field(default_factory=list)  # options of the command that would get past
 
     def __post_init__(self) -> None:
-        self._numbers: dict[str, cells.Read] = {}
+        columns = self.table.columns
+        self._kind = functools.cache(lambda name: cells.likely_kind(columns[name]))
+        self._alone = functools.cache(lambda name: cells.numbers(columns[name]))
+        self._distinct = functools.cache(lambda name: cells.distinct(columns[name]))
+
+    def read_ahead(self, names: Sequence[str]) -> None:
+        """Do the slow part of reading these columns on all the cores."""
+        with ThreadPoolExecutor(usable_cores()) as pool:
+            for name in names:
+                pool.submit(self._alone if self._kind(name) == "numbers" else self._distinct, name)
 
     def numbers(self, name: str) -> cells.Read:
         """What a column does not settle, the other columns may, or else the kind of file."""
         found, table = self._alone(name), self.table
         if found.unsure is None:
             return found
-        others = (
-            self._alone(n) for n, c in table.columns.items() if cells.likely_kind(c) == "numbers"
-        )
+        others = (self._alone(n) for n in table.columns if self._kind(n) == "numbers")
         marks = {other.form.get("decimal") for other in others} - {None}
         texts = cells.words(table.columns[name])[0]
         are_all_dotted = all("." in text or cells.is_missing(text) for text in texts)
@@ -76,9 +86,9 @@ class Reader:
             if len(self.table.columns) > 2 and _numbers_the_rows(name, found):
                 return self._leave_out(name, "only numbers the rows")
             return found
-        encoded = cells.distinct(column)
+        encoded = self._distinct(name)
         count, empty = len(encoded.dictionary), encoded.dictionary.index("").as_py()
-        filled = (encoded.indices.to_numpy(False) != empty).sum()
+        filled = np.count_nonzero(encoded.indices.to_numpy() != empty)
         is_many = count > min(MOST_CATEGORIES, max(10, filled // 2)) or count == len(column) > 4
         if is_many and not is_category:
             return self._leave_out(name, f"has {count:,} different texts (--categorical keeps it)")
@@ -87,11 +97,11 @@ class Reader:
 
     def values(self, name: str, remedy: tuple[str, str]) -> cells.Read | None:
         """A column as numbers or dates, or None if it holds words or codes."""
-        if (kind := cells.likely_kind(self.table.columns[name])) == "words":
+        if (kind := self._kind(name)) == "words":
             return None
         is_dates = kind == "dates"
         found = self.points_in_time(name) if is_dates else self._alone(name)
-        right, wrong = int(np.isfinite(found.values).sum()), int(found.wrong.sum())
+        right, wrong = (int(np.count_nonzero(a)) for a in (np.isfinite(found.values), found.wrong))
         if wrong:
             count = len(self.table.columns[name].unique())
             are_codes = wrong >= 3 and not is_dates and count <= max(20, len(self.table) / 10)
@@ -118,11 +128,6 @@ class Reader:
     def cell(self, name: str, row: Any) -> str:
         return str(self.table.columns[name][int(row)].as_py())
 
-    def _alone(self, name: str) -> cells.Read:
-        if name not in self._numbers:
-            self._numbers[name] = cells.numbers(self.table.columns[name])
-        return self._numbers[name]
-
     def _merged(self, name: str, words: Words) -> Words:
         """Words that differ only in letter case or a last point are one; single letters are not."""
         first: dict[str, str] = {}
@@ -136,7 +141,9 @@ class Reader:
                 + f", and {len(again) - 1} more likewise" * (len(again) > 1)
             )
         places = {text: i for i, text in enumerate(first.values())}
-        return Words(list(places), np.array([places[text] for text in usual], np.int32)[words.rows])
+        return Words(
+            list(places), np.array([places[text] for text in usual], np.int32).take(words.rows)
+        )
 
     def _leave_out(self, name: str, reason: str) -> Any:
         self.notes.append(f"left out the column {name!r}, which {reason}")

@@ -180,8 +180,8 @@ def _columns(text: str, delimiter: str, width: int, line: int) -> tuple[list[Any
         if has_quotes and f'{delimiter} "' in text:
             raise pa.ArrowInvalid("Arrow would keep quotes that follow a space")
         columns = pyarrow.csv.read_csv(
-            pa.py_buffer(content + b"\n"),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=1 << 24),
+            pa.py_buffer(content if content.endswith(b"\n") else content + b"\n"),
+            pyarrow.csv.ReadOptions(column_names=names, block_size=max(1 << 21, width << 14)),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         ).columns

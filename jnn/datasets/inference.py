@@ -76,7 +76,7 @@ def table_target(
             reason = "is also there in another letter case or spelling"
             reader.refuse(name, np.argmax(rows == i), reason, "--categorical", name)
             break
-    return Words(texts, rows), np.array(is_label)[rows]
+    return Words(texts, rows), np.array(is_label).take(rows)
 
 
 def _are_classes(values: np.ndarray, reader: Reader, name: str) -> bool:
@@ -135,10 +135,10 @@ def for_table(features: dict[str, Any], kept: Any) -> dict[str, Any]:
             return found | {"shape": (side, side, 1), "pixels": 255 if high > 1 else 1}
 
     categories = {
-        name: _sorted([texts[i] for i in np.flatnonzero(np.bincount(rows[kept]))])
+        name: _sorted([texts[i] for i in np.flatnonzero(np.bincount(rows.take(kept)))])
         for name, (texts, rows) in words.items()
     }
-    training = {name: column.values[kept] for name, column in numbers.items()}
+    training = {name: column.values.take(kept) for name, column in numbers.items()}
     gaps = [name for name, values in training.items() if np.isnan(values).any()]
     moments = [_moments(v[~np.isnan(v)] if name in gaps else v) for name, v in training.items()]
     # Standardising a rare category would make it huge.

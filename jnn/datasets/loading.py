@@ -3,6 +3,7 @@
 import errno
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -109,8 +110,10 @@ def load(
     if test:
         tested = preprocessing.inputs(test, notes), preprocessing.targets(test)
     else:
-        train, tested = splits.rows_of(whole, kept), splits.rows_of(whole, held)
-        preprocessing = replace(preprocessing, held_out=splits.record(*whole, seed))
+        with ThreadPoolExecutor(1) as pool:
+            record = pool.submit(splits.record, *whole, seed)
+            train, tested = splits.rows_of(whole, kept), splits.rows_of(whole, held)
+        preprocessing = replace(preprocessing, held_out=record.result())
         notes.append(f"held out {len(tested[1]):,} of the {len(x):,} rows for testing")
     if preprocessing.pixels:
         preprocessing = replace(preprocessing, **inference.for_pixels(train[0]))
@@ -216,7 +219,9 @@ def _columns(
         reader, name, *inference.table_target(reader, name, task, name in typed)
     )
     reader = replace(reader, table=raw.x.without(ignored - {name}))
-    found = {n: reader.feature(n, n in typed) for n in table.columns if n not in ignored | {name}}
+    names = [n for n in reader.table.columns if n != name]
+    reader.read_ahead(names)
+    found = {n: reader.feature(n, n in typed) for n in names}
     reader.check(command)
     features = {n: column for n, column in found.items() if column is not None}
     if not features:

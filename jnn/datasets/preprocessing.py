@@ -90,7 +90,7 @@ class Preprocessing:
         ones, start = np.empty((len(categories), rows), np.int32), len(dense)
         for i, (name, known) in enumerate(categories.items()):
             places = columns.positions(features[name].texts, known)
-            ones[i] = np.where(places < 0, -1, start + places)[features[name].rows]
+            ones[i] = np.where(places < 0, -1, start + places).take(features[name].rows)
             if (new := ones[i] < 0).any():
                 example = features[name].texts[features[name].rows[new.argmax()]]
                 notes.append(
@@ -113,7 +113,7 @@ class Preprocessing:
                 f"{raw.source} has the label {distinct[numbers.argmin()]!r}, which is none of "
                 f"the model's classes: {', '.join(map(str, self.classes[:20]))}"
             )
-        return numbers[rows]
+        return numbers.take(rows)
 
     def values(self, outputs: np.ndarray) -> np.ndarray:
         """Undo the scaling of a regression's targets."""

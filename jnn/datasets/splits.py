@@ -65,7 +65,7 @@ def drawn(strata: np.ndarray, share: float, seed: int) -> tuple[np.ndarray, np.n
 
 def record(x: Any, y: np.ndarray, seed: int) -> dict[str, Any]:
     """Two checksums: one of the rows as they are, and one that their order does not change."""
-    arrays = (x.dense, x.ones, y) if isinstance(x, OneHotRows) else (x, y)
+    arrays = (*x.dense.T, *x.ones.T, y) if isinstance(x, OneHotRows) else (x, y)
     sums = (a.reshape(len(a), -1).view(np.uint32).sum(0, np.uint32) for a in arrays)
     return {"checksum": fingerprint(*arrays), "any order": fingerprint(*sums), "seed": seed}
 

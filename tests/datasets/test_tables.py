@@ -123,7 +123,7 @@ def test_the_right_values(tmp_path):
     ("content", "message"),
     [
         (changed(4, 1, "12 kg"), "line 6, column 'count': '12 kg'"),
-        (changed(4, 1, "1e99"), "line 6, column 'count'.*not a finite"),
+        (changed(4, 1, "1e99"), "line 6, column 'count': '1e99'"),
         (changed(4, 3, "Dog"), "line 6.*another letter case"),
         (changed(4, 3, "dog,extra"), "line 6 has 5 cells"),
         ("a;kind\n" + "1,234;x\n2,500;y\n" * 5, "line 2.*decimals or separated thousands"),
