@@ -13,7 +13,7 @@ MISSING += ["#n/a", "#nv", "#div/0!", "#value!", "#num!", "unknown", "missing"]
 
 _GAP = "[ \u00a0\u202f]"
 NUMBER = (
-    rf"^(?P<opening>[-+−(]?)(?P<before>[$€£¥₹]|R\$|[A-Z]{{3}}{_GAP})?{_GAP}?(?P<sign>[-−]?)"
+    rf"^(?P<opening>[-+−(]?)(?P<before>[$€£¥₹]|R\$|[A-Z]{{3}}{_GAP})?{_GAP}*(?P<sign>[-−(]?)"
     rf"(?P<digits>\d(?:[\d.,'’]|{_GAP}\d\d\d)*|[.,]\d+)(?P<exponent>[eE][-+]?\d+)?"
     rf"(?P<after>{_GAP}?[%$€£¥₹]|{_GAP}[A-Za-z°]{{1,3}})?\)?$"
 )
@@ -121,7 +121,8 @@ def _dressed_numbers(cells: Any, decimal: str | None) -> Read:
     import pyarrow as pa
     import pyarrow.compute as pc
 
-    found = pc.extract_regex(cells, NUMBER)
+    zeroed = pc.replace_substring_regex(cells, r"^([$€£¥₹]) *-$", r"\1 0")  # as accountants write
+    found = pc.extract_regex(zeroed, NUMBER)
     part = {field.name: found.field(field.name) for field in found.type}
     units = pc.utf8_trim_whitespace(pc.binary_join_element_wise(part["before"], part["after"], ""))
     is_number, digits = np.array(found.is_valid()), part["digits"]
@@ -173,11 +174,19 @@ def dates(column: Any, order: str | None = None) -> Read:
                 np.where(month.astype(int) <= 12, month + "/" + day + "/" + rest, "?")
             )
         is_iso = kind == "year first"
+        if not is_iso:  # Excel's rule for a year of two digits, which does not change with time
+            texts = texts.str.replace(
+                r"^([^:]*?\w+\W+\w+\W+)(\d\d)(?=$|,? \d+:)", _with_century, regex=True
+            )
         times = pd.to_datetime(
             texts, format="ISO8601" if is_iso else "mixed", errors="coerce", utc=True
         )
         days[chosen] = (times - pd.Timestamp(0, tz="UTC")) / pd.Timedelta(days=1)
     return Read(days[rows], (np.isnan(days) & ~_are_missing(cells))[rows], form, unsure)
+
+
+def _with_century(match: re.Match[str]) -> str:
+    return f"{match[1]}{20 if int(match[2]) < 30 else 19}{match[2]}"
 
 
 def _finite(values: np.ndarray, form: dict[str, str]) -> Read:

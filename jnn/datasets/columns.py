@@ -17,6 +17,7 @@ from jnn.datasets.tables import Table, key
 from jnn.host import usable_cores
 
 MOST_CATEGORIES = 1000
+GAPS = {"", "na", "nan"}
 TARGET_NAMES = ["label", "target", "class", "y"]
 
 
@@ -59,7 +60,9 @@ class Reader:
         texts = cells.words(table.columns[name])[0]
         are_all_dotted = all("." in text or cells.is_missing(text) for text in texts)
         has_points = table.separator in (None, ",") or (table.separator != ";" and are_all_dotted)
-        usual = "." if has_points else self.trained.get(name, {}).get("decimal")
+        trained = self.trained.get(name, {})
+        is_alike = trained.get("separator") == table.separator
+        usual = "." if has_points else trained.get("decimal") if is_alike else None
         if not (mark := self.decimal or (marks.pop() if len(marks) == 1 else usual)):
             reason, likelier = (
                 "may have decimals or separated thousands",
@@ -88,14 +91,14 @@ class Reader:
             return found
         encoded = self._distinct(name)
         count, empty = len(encoded.dictionary), encoded.dictionary.index("").as_py()
-        filled = np.count_nonzero(encoded.indices.to_numpy() != empty)
+        filled = int(np.count_nonzero(encoded.indices.to_numpy() != empty))
         is_many = count > min(MOST_CATEGORIES, max(10, filled // 2)) or count == len(column) > 4
         if is_many and not is_category:
             return self._leave_out(name, f"has {count:,} different texts (--categorical keeps it)")
         words = Words(*cells.words(encoded))
         return words if is_category else self._merged(name, words)
 
-    def values(self, name: str, remedy: tuple[str, str]) -> cells.Read | None:
+    def values(self, name: str, remedy: tuple[str, ...]) -> cells.Read | None:
         """A column as numbers or dates, or None if it holds words or codes."""
         if (kind := self._kind(name)) == "words":
             return None
@@ -108,6 +111,7 @@ class Reader:
             if right < 4 * wrong or are_codes:
                 return None
             kind = "a date" if is_dates else "a number"
+            remedy = () if remedy[0] == "--categorical" and count > len(self.table) / 2 else remedy
             more = f", as are {wrong - 1:,} more" * (wrong > 1)
             self.refuse(name, found.wrong.argmax(), f"is not {kind} like the others{more}", *remedy)
         return found if is_dates else self.numbers(name)
@@ -158,6 +162,8 @@ def positions(texts: Sequence[Any], known: Sequence[Any]) -> np.ndarray:
     exact = {str(name): i for i, name in enumerate(known)}
     loose = {spelling(name): i for name, i in exact.items()}
     loose = loose if len(loose) == len(exact) else {}
+    if len(gaps := loose.keys() & GAPS) == 1:  # R writes NA where pandas writes nothing
+        loose |= dict.fromkeys(GAPS, loose[gaps.pop()])
     return np.array([exact.get(str(t), loose.get(spelling(str(t)), -1)) for t in texts], np.int32)
 
 
@@ -169,7 +175,8 @@ def _numbers_the_rows(name: str, found: cells.Read) -> bool:
     """Whether a column counts the rows, in any order, or gives each an id."""
     values, rows = found.values, len(found.values)
     is_named = is_index(name) or re.search(r"(?i:[ _.]id)$|[a-z]I[dD]$", name)
-    is_counter = rows > 10 and np.ptp(values) == rows - 1
+    are_years = values.min() >= 1800 and values.max() <= 2200
+    is_counter = rows > 10 and np.ptp(values) == rows - 1 and not are_years
     return (
         bool(is_named or is_counter)
         and "dates" not in found.form

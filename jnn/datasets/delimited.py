@@ -24,11 +24,12 @@ class Found(NamedTuple):
     columns: list[Any]
     separator: str
     place: Callable[[int], str]
+    blank_rows: int  # of cells that are all empty
 
 
 def parse(text: str, is_header: Any = None) -> Found:
     """Raises a ValueError that names the line. The first lines show the layout, and no type."""
-    text = text.removeprefix("\ufeff")
+    text = text.removeprefix("\ufeff").removeprefix("# ")  # NumPy starts a header so
     if "\0" in text or re.match(r'\s*(\[\s*)?(\{\s*"|<[!?a-zA-Z]|\[\s*\[)', text[:100]):
         raise ValueError("it is JSON, a web page or no text. Save it as CSV, .xlsx or Parquet")
     sample = _first_lines(text)
@@ -49,7 +50,9 @@ def parse(text: str, is_header: Any = None) -> Found:
     if has_names and not rest:
         raise ValueError("it has no rows of data")
     start = rest[0][0] if has_names else line
-    columns, lines = _columns(text[len(_first_lines(text, start - 1)) :], delimiter, width, start)
+    columns, lines, blank = _columns(
+        text[len(_first_lines(text, start - 1)) :], delimiter, width, start
+    )
     skipped = int(not has_names and _is_header(first, rest, columns, is_header))
     has_names, columns = has_names or bool(skipped), [column[skipped:] for column in columns]
     if not len(columns[0]):
@@ -60,12 +63,13 @@ def parse(text: str, is_header: Any = None) -> Found:
             ""
         ]
 
-    while len(columns) > 1 and is_unused(len(columns) - 1):
+    is_by_place = is_header and not has_names  # then an empty last column may be a gap
+    while len(columns) > 1 and not is_by_place and is_unused(len(columns) - 1):
         columns.pop()
     header = [""] * (len(first) == len(columns) - 1) + first[: len(columns)] if has_names else None
     if header and (len(header) != len(columns) or any(first[len(columns) :])):
         raise ValueError(f"line {line} has {len(first)} cells, and most have {width}")
-    return Found(header, columns, separator, lambda row: f"line {lines()[row + skipped]}")
+    return Found(header, columns, separator, lambda row: f"line {lines()[row + skipped]}", blank)
 
 
 def _first_lines(text: str, count: int = SAMPLE_LINES) -> str:
@@ -131,9 +135,8 @@ def _is_header(first: list[str], rest: Rows, columns: list[Any], is_header: Any)
     """Whether the first row is unlike the rest."""
     words = [i for i, cell in enumerate(first) if _is_word(cell)]
     numeric = [i for i in range(len(first)) if any(is_value(r[i]) for _, r in rest if i < len(r))]
-    if any(i in numeric for i in words) and not all(
-        _recurs(columns[i]) for i in words if i in numeric
-    ):
+    over_numbers = [i for i in words if i in numeric]
+    if any(not _recurs(columns[i]) or len(words) == len(first) > 1 for i in over_numbers):
         return True
     counted = [int(cell) for cell in first if re.fullmatch(r"0|[1-9]\d*", cell)]
     is_counting = (
@@ -165,8 +168,10 @@ def _is_word(cell: str) -> bool:
     return not is_missing(cell) and not is_value(cell)
 
 
-def _columns(text: str, delimiter: str, width: int, line: int) -> tuple[list[Any], Any]:
-    """Read every cell as text. Returns the columns, and a function that lists the rows' lines."""
+def _columns(text: str, delimiter: str, width: int, line: int) -> tuple[list[Any], Any, int]:
+    """Read every cell as text. Also returns a function that lists the rows' lines, and how many
+    rows were blank.
+    """
     import pyarrow as pa
     import pyarrow.compute as pc
     import pyarrow.csv
@@ -203,7 +208,7 @@ def _columns(text: str, delimiter: str, width: int, line: int) -> tuple[list[Any
         cells = column.take(long).to_pylist()
         if cells and all(c.count(delimiter) >= c.count("\n") * (width - 1) > 0 for c in cells):
             raise ValueError(f'line {lines()[long[0]]} has a stray ", which swallows the next rows')
-    return columns, lines
+    return columns, lines, blank.true_count
 
 
 def _fitted(cells: list[str], width: int, line: int) -> list[str]:

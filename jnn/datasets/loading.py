@@ -233,9 +233,13 @@ def _columns(
         ],
     }.items():
         notes += [f"took as {kind}: {', '.join(names)}"] * bool(names)
-    forms = {n: c.form for n, c in features.items() if not isinstance(c, Words) and c.form}
+    forms: Any = {n: c.form for n, c in features.items() if not isinstance(c, Words) and c.form}
+    forms = {
+        n: own | {"separator": table.separator} if "decimal" in own else own
+        for n, own in (forms | {name: form}).items()
+    }
     layout = {"header": table.has_header, "width": len(table.columns)}
-    return raw, features, layout | {"target": name, "forms": forms | {name: form}}
+    return raw, features, layout | {"target": name, "forms": forms}
 
 
 def _labelled_rows(reader: Reader, name: str, y: Any, has_target: np.ndarray) -> tuple[Raw, Any]:

@@ -19,7 +19,7 @@ def survey(paths: Sequence[Path], size: int | None) -> dict[str, Any]:
     There are 3 channels if any picture has colour.
     """
     sizes: Counter[tuple[int, int]] = Counter()
-    has_colour, brightest, inks = False, 0.0, list[float]()
+    has_colour, brightest, inks = False, 0.0, list[bool]()
     for path in paths:
         with opened(path) as picture:
             has_exif = picture.format != "TIFF" and "exif" in picture.info  # Pillow turns a TIFF
@@ -29,9 +29,8 @@ def survey(paths: Sequence[Path], size: int | None) -> dict[str, Any]:
                 brightest = max(brightest, float(np.nan_to_num(np.asarray(picture)).max()))
             elif not has_colour and (len(picture.getbands()) > 2 or picture.mode == "P"):
                 has_colour = bool(np.ptp(np.asarray(picture.convert("RGB")), axis=-1).any())
-            if picture.has_transparency_data and len(inks) < 200:
-                grey, alpha = np.asarray(picture.convert("RGBA").convert("LA"), float).T
-                inks += [np.average(grey, weights=alpha)] if alpha.min() < alpha.max() else []
+            if picture.has_transparency_data and not any(inks[-1:]):
+                inks.append(_has_white_ink(picture))
     height, width = sizes.most_common(1)[0][0]
     scale = (size or min(LONGEST_SIDE, max(height, width))) / max(height, width)
     whites = 1, 255, 1023, 4095, 16383, 65535, brightest
@@ -42,7 +41,7 @@ def survey(paths: Sequence[Path], size: int | None) -> dict[str, Any]:
             3 if has_colour else 1,
         ),
         "deep_white": next(white for white in whites if white >= brightest) if brightest else None,
-        "background": "black" if inks and np.median(inks) > 200 else "white",
+        "background": "by ink" if any(inks) else "white",
     }
 
 
@@ -55,7 +54,8 @@ def read_picture(
     with opened(path) as file:
         picture = upright(file, deep_white)
         if picture.has_transparency_data:
-            behind = Image.new("RGBA", picture.size, background)
+            is_dark = background == "by ink" and _has_white_ink(picture)
+            behind = Image.new("RGBA", picture.size, "black" if is_dark else "white")
             picture = Image.alpha_composite(behind, picture.convert("RGBA"))
         if picture.mode != "F":
             picture = picture.convert("L" if shape[2] == 1 else "RGB")
@@ -91,6 +91,11 @@ def opened(path: Path) -> Iterator[Any]:
             is_unknown = isinstance(error, Image.UnidentifiedImageError)
             cause = "its format is unknown. Convert it to PNG or JPEG" if is_unknown else error
             raise ValueError(f"{path} cannot be read as a picture: {cause}") from None
+
+
+def _has_white_ink(picture: Any) -> bool:
+    grey, alpha = np.asarray(picture.convert("RGBA").convert("LA"), float).T
+    return bool(alpha.min() < alpha.max() and np.average(grey, weights=alpha) > 200)
 
 
 def _is_deep(picture: Any) -> bool:

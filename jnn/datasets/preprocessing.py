@@ -56,6 +56,8 @@ class Preprocessing:
         """Return float32 examples."""
         if raw.kind == "pictures":
             return self._pictures(raw)
+        if raw.kind == "table" and not len(raw.x):
+            return np.zeros((0, *self.shape), np.float32)
         if raw.kind == "table":
             return self.encoded(self._features(raw.x, notes), notes)
         x = raw.x.swapaxes(1, 2) if raw.is_sideways and self.turns_emnist else raw.x

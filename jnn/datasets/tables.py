@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jnn.datasets import delimited
+from jnn.datasets import cells, delimited
 
 WORKBOOKS = ".xlsx", ".xlsm"
 FOOTER = r"(grand )?(totals?|sum|summe|gesamt|average|mean)\W*"
@@ -84,23 +84,25 @@ def read_table(path: Path, notes: list[str], is_header: Any = None) -> Table:
     table = Table(
         str(path), columns, len(found.columns[0]), bool(found.header), separator, found.place
     )
-    return _without_footer(table, notes)
+    notes += [f"passed over {found.blank_rows:,} rows of empty cells"] * bool(found.blank_rows)
+    return _without_footer(_without_repeated_header(table, notes), notes)
 
 
 def from_frame(frame: Any, source: str) -> Table:
     """Floats stay floats: as text they would read back the same, but slowly."""
     import pyarrow as pa
 
-    def cells(column: Any) -> Any:
+    def as_arrow(column: Any) -> Any:
         if column.dtype.kind == "f":
             return pa.array(column.astype(float), from_pandas=True)
-        return pa.array(column.astype("string").str.strip().fillna(""), pa.string())
+        texts = column.astype("string").str.strip().fillna("")
+        return pa.array(texts.to_numpy(object), pa.string())
 
     names, has_header = (
         list(map(str, frame.columns)),
         list(frame.columns) != list(range(frame.shape[1])),
     )
-    columns = _by_name(names, [cells(frame.iloc[:, i]) for i in range(len(names))], source)
+    columns = _by_name(names, [as_arrow(frame.iloc[:, i]) for i in range(len(names))], source)
     return Table(source, columns, len(frame), has_header)
 
 
@@ -111,12 +113,34 @@ def _by_name(names: list[str], columns: list[Any], source: str) -> dict[str, Any
     return dict(zip(names, columns, strict=True))
 
 
+def _without_repeated_header(table: Table, notes: list[str]) -> Table:
+    """As files that were joined end to end have."""
+    import pyarrow.compute as pc
+
+    repeats = np.full(len(table), table.has_header and len(table.columns) > 1)
+    for name, column in table.columns.items():
+        if not repeats.any():
+            return table
+        repeats &= np.array(pc.equal(column, name))
+    notes += [f"left out {repeats.sum():,} rows that repeat the header"] * bool(repeats.any())
+    return table.where(~repeats)
+
+
 def _without_footer(table: Table, notes: list[str]) -> Table:
-    """A last row that starts with a word like "Total", which no other row has there."""
-    for column in table.columns.values() if len(table) > 2 else ():
-        if word := column[-1].as_py():
-            if not re.fullmatch(FOOTER, word, re.I) or column.index(word).as_py() < len(table) - 1:
-                break
-            notes.append(f"left out {table.place(len(table) - 1)}, which begins with {word!r}")
-            return _without_footer(table.where(np.arange(len(table)) < len(table) - 1), notes)
+    """Leave out a row of totals near the end, and the remarks under it."""
+    for row in range(max(2, len(table) - 4), len(table)):
+        texts = [(column, column[row].as_py()) for column in table.columns.values()]
+        column, word = next(each for each in texts if each[1])
+        is_named = re.fullmatch(FOOTER, word, re.I) and column.index(word).as_py() == row
+        if is_named or (not texts[0][1] and all(_is_sum(c, row) for c, text in texts if text)):
+            notes.append(f"left out the totals, and all from {table.place(row)} on")
+            return table.where(np.arange(len(table)) < row)
     return table
+
+
+def _is_sum(column: Any, row: int) -> bool:
+    values = cells.numbers(column[: row + 1]).values
+    is_of_several = np.count_nonzero(np.nan_to_num(values[:row])) > 1
+    return bool(
+        is_of_several and values[row] and np.isclose(np.nansum(values[:row]), values[row], 1e-4)
+    )

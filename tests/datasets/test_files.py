@@ -161,12 +161,10 @@ def test_any_depth_keeps_its_content_at_the_scale_of_training(white, dtype, suff
     assert_close(x[0, ..., 0], RAMPS[0] / 4, 0.06)
 
 
-@pytest.mark.parametrize("shade", [0, 255])
-def test_ink_on_transparency_shows(shade, tmp_path):
-    pictures = [in_alpha(Image.fromarray((255 * ramp).astype("u1")), shade) for ramp in RAMPS]
-    assert_close(
-        load(folder_of(tmp_path, pictures)).test[0][..., 0], RAMPS if shade else RAMPS[::-1], 0.01
-    )
+def test_ink_of_either_shade_shows_on_transparency(tmp_path):
+    alpha = Image.fromarray((255 * RAMPS[0]).astype("u1"))
+    data = load(folder_of(tmp_path, [in_alpha(alpha, 255), in_alpha(alpha, 0)]))
+    assert_close(data.test[0][..., 0], RAMPS, 0.01)
 
 
 @pytest.mark.parametrize("suffix", ["png", "webp", "jpg", "tif"])

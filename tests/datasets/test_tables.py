@@ -60,7 +60,10 @@ SAME = {
     "Excel's hint": "sep=;\n" + text(separator=";"),
     "aligned": "".join(f" {a:>7}  {b:>6}   {c:8} {d}\n" for a, b, c, d in [HEADER, *ROWS]),
     "aligned, then a tab": "".join(f'{a:7} {b:6}  {c}\t"{d}"\n' for a, b, c, d in [HEADER, *ROWS]),
-    "a total": text() + "Total,700,,\n",
+    "a total": text() + "Total,700,,\n,,,\nSource: a survey,,,\n",
+    "a bare total": text() + f",{sum(int(row[1]) for row in ROWS)},,\n",
+    "two files joined": text(ROWS[:9]) + text(ROWS[9:]),
+    "NumPy's header": "# " + text(separator=" "),
     "currency": text([[f"${r[0]}", f"{r[1]} EUR", *r[2:]] for r in ROWS]),
     "names": text([[f"person {i}", *r] for i, r in enumerate(ROWS)], ["who", *HEADER]),
     "a counter": text([[str(500 - i), *r] for i, r in enumerate(ROWS)], ["Customer", *HEADER]),
@@ -169,6 +172,8 @@ def test_one_message_lists_every_problem_with_a_command_that_works(tmp_path):
         (["1.200"] * 150 + ["0.5"], [1.2] * 150 + [0.5]),
         (["$3,232.40", "-$5", "($7.50)"], [3232.4, -5, -7.5]),
         (["3.232,40", "1.200", "1 000,5"], [3232.4, 1200, 1000.5]),
+        (["$   1,400.00", "$(700.00)", "$-"], [1400, -700, 0]),
+        (["1/13/69", "13-Jan-70", "1/1/29"], [-353, 12, 21550]),
         (["12%", "7,5 %"], [12, 7.5]),
         (["None"] * 50 + ["1", "3"], [2] * 50 + [1, 3]),
         (["1970-01-02", "1970-02-01T12:00:00Z"], [1, 31.5]),
@@ -236,6 +241,19 @@ def test_gaps_and_new_categories(tmp_path):
             pd.DataFrame({"region": ["Mars", "NA"], "a": [None, how.mean[0]]})
         )
     assert (x.tolist(), len(notes)) == ([[0, 1, 0, 0], [0, 0, 0, 1]], 2)
+
+
+def test_a_file_for_prediction_is_not_misread(tmp_path):
+    rows = [[str(i), *row] for i, row in enumerate(ROWS)]
+    stored = stored_with(read(tmp_path, text(rows, ["id", *HEADER])))
+    for content, message in (
+        ("length;count;colour\n4,125;1;red\n", "may have decimals"),
+        ("7,4.1,2,\n", "has 4 columns"),
+    ):
+        (tmp_path / "new.csv").write_text(content)
+        with pytest.raises(ValueError, match=message):
+            stored.inputs(tmp_path / "new.csv")
+    assert stored.predict(pd.DataFrame(columns=HEADER)) == []
 
 
 def test_labels_are_kept_as_typed(tmp_path):
