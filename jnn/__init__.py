@@ -10,14 +10,18 @@ from jnn.core.containers import Parallel, Residual, Select, Sequential
 from jnn.core.layer import Layer, Training
 from jnn.core.tied import Tied
 from jnn.core.trees import merge
-from jnn.layers.activation import GELU, ReLU, Sigmoid, Softmax, Tanh
-from jnn.layers.conv import Conv
+from jnn.layers.activation import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from jnn.layers.attention import Attention
+from jnn.layers.conv import Conv, ConvTranspose
 from jnn.layers.dense import Dense
 from jnn.layers.dropout import Dropout
+from jnn.layers.embedding import Embedding, Positions
 from jnn.layers.flatten import Flatten
 from jnn.layers.mlp import mlp
-from jnn.layers.norm import BatchNorm, LayerNorm, Standardise
+from jnn.layers.norm import BatchNorm, GroupNorm, LayerNorm, RMSNorm, Standardise
 from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
+from jnn.layers.recurrent import GRU, LSTM
+from jnn.layers.reshape import Last, Reshape, Upsample
 from jnn.losses import Loss, binary_cross_entropy, cross_entropy, squared_error
 from jnn.storage.models import load, save
 from jnn.storage.trained import Stored
@@ -29,25 +33,37 @@ from jnn.training.sweep import sweep
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "Conv",
+    "ConvTranspose",
     "Dense",
     "Diverged",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GlobalAvgPool",
+    "GroupNorm",
     "Lambda",
+    "Last",
     "Layer",
     "LayerNorm",
+    "LeakyReLU",
     "Loss",
     "MaxPool",
     "Parallel",
+    "Positions",
+    "RMSNorm",
     "ReLU",
+    "Reshape",
     "Residual",
     "Run",
     "Select",
     "Sequential",
+    "SiLU",
     "Sigmoid",
     "Softmax",
     "Standardise",
@@ -56,6 +72,7 @@ __all__ = [
     "Tanh",
     "Tied",
     "Training",
+    "Upsample",
     "binary_cross_entropy",
     "cross_entropy",
     "datasets",

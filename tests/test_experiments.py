@@ -13,6 +13,7 @@ from tests.helpers import ROOT, finished, python
 
 PRINTS = {
     "alignment": r"direct feedback alignment: test accuracy [5-9]\d",
+    "nanogpt": r"validation loss [0-4]\.\d",
     "published": r"one_epoch: published 99.04, jnn \d",
     "reference": r"jnn's default: solved for 3 of 3",
     "ties": r"changes the gradient of [3-7]\d%",
@@ -23,7 +24,7 @@ PRINTS = {
 @pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("experiments/[a-z]*.py")))
 def test_quick_mode(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [name, "--quick"])
+    monkeypatch.setattr(sys, "argv", [name, "--quick", str(ROOT / "LICENSE")])
     runpy.run_path(str(ROOT / "experiments" / f"{name}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert re.search(PRINTS[name], printed), printed

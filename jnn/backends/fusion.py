@@ -13,6 +13,7 @@ from jnn.backends.fused import Fused, FusedConv, FusedDense, FusedMean, FusedNor
 from jnn.backends.plain import MOST_POSITIONS, Tail
 from jnn.core.containers import Residual, Sequential
 from jnn.core.layer import Layer, changed
+from jnn.core.reuse import is_ours
 from jnn.core.subclasses import computes_as
 from jnn.core.wrapper import Wrapper, unwrapped
 from jnn.layers.activation import ReLU
@@ -20,7 +21,7 @@ from jnn.layers.conv import Conv
 from jnn.layers.dense import Dense
 from jnn.layers.norm import BatchNorm
 from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
-from jnn.layers.window import pair
+from jnn.layers.window import sizes
 
 
 def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = False) -> Layer:
@@ -38,9 +39,13 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
     def fused(path: str, layer: Any) -> Layer:
         if computes_as(layer, Wrapper):
             return changed(layer, layer=fused(path, layer.layer))
-        if type(layer) is Conv:
+        if type(layer) is Conv and (len(sizes(layer.kernel, "")), layer.dilation, layer.groups) == (
+            2,
+            1,
+            1,
+        ):
             return FusedConv(layer, empty, exact_ties=exact_ties)
-        if type(layer) is Dense:
+        if computes_as(layer, Dense) and is_ours(type(layer)) and layer.linear:
             return FusedDense(layer, empty, after_conv=has_conv)
         if type(layer) is GlobalAvgPool:
             return FusedMean()
@@ -49,7 +54,8 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
         if type(layer) is MaxPool or (
             type(layer) is AvgPool and layer.padding in ("valid", (0, 0))
         ):
-            fits = math.prod(pair(layer.window, "window")) <= MOST_POSITIONS
+            window = sizes(layer.window, "window")
+            fits = len(window) == 2 and math.prod(window) <= MOST_POSITIONS
             return Fused(tail=empty._replace(pool=layer)) if fits else layer
         return _with_tails(layer, empty) if computes_as(layer, Sequential, Residual) else layer
 

@@ -17,7 +17,7 @@ from jnn.layers import pool
 from jnn.layers.activation import relu_backward, relu_forward
 from jnn.layers.conv import conv_backward, conv_forward
 from jnn.layers.pool import Pool
-from jnn.layers.window import Padding, Size, Window, pair
+from jnn.layers.window import Padding, Size, Window, sizes
 
 MOST_POSITIONS = 32
 """In the window of a tail's pool: each has a bit that says whether it passed."""
@@ -38,7 +38,7 @@ class Tail(NamedTuple):
     def bits(self) -> np.dtype:
         """The smallest type with a bit for each position in the pool's window."""
         assert self.pool
-        return np.min_scalar_type(2 ** math.prod(pair(self.pool.window, "window")) - 1)
+        return np.min_scalar_type(2 ** math.prod(sizes(self.pool.window, "window")) - 1)
 
 
 class ConvSettings(NamedTuple):

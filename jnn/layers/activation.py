@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -74,6 +75,34 @@ def softmax_backward(params: Params, y: Array, dy: Array) -> tuple[Params, Array
     return {}, y * (dy - (y * dy).sum(-1, keepdims=True))
 
 
+def tanh_gelu_forward(params: Params, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    """y = x (1 + t) / 2, where t = tanh(√(2/π) (x + 0.044715 x³)). Saves x and t."""
+    x = as_float(x)
+    t = jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    return 0.5 * x * (1 + t), (x, t)
+
+
+def tanh_gelu_backward(
+    params: Params, saved: tuple[Array, Array], dy: Array
+) -> tuple[Params, Array]:
+    """dx = dy (1 + t + x t') / 2."""
+    x, t = saved
+    slope = (1 - t * t) * math.sqrt(2 / math.pi) * (1 + 3 * 0.044715 * x * x)
+    return {}, 0.5 * dy * (1 + t + x * slope)
+
+
+def silu_forward(params: Params, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    """y = x s, where s = sigmoid(x). Saves x and s."""
+    s = lax.logistic(x := as_float(x))
+    return x * s, (x, s)
+
+
+def silu_backward(params: Params, saved: tuple[Array, Array], dy: Array) -> tuple[Params, Array]:
+    """dx = dy s (1 + x (1 - s))."""
+    x, s = saved
+    return {}, dy * s * (1 + x * (1 - s))
+
+
 @dataclass(frozen=True)
 class Sigmoid(Layer):
     """The logistic function."""
@@ -100,10 +129,38 @@ class ReLU(Layer):
 
 @dataclass(frozen=True)
 class GELU(Layer):
-    """The Gaussian error linear unit, exact as in PyTorch."""
+    """The Gaussian error linear unit: exact, or else GPT-2's ``approximate`` one."""
 
-    forward = staticmethod(gelu_forward)
-    backward = staticmethod(gelu_backward)
+    approximate: bool = False
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        return (tanh_gelu_forward if self.approximate else gelu_forward)(params, x)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        return (tanh_gelu_backward if self.approximate else gelu_backward)(params, saved, dy)
+
+
+@dataclass(frozen=True)
+class SiLU(Layer):
+    """The sigmoid linear unit, also called swish."""
+
+    forward = staticmethod(silu_forward)
+    backward = staticmethod(silu_backward)
+
+
+@dataclass(frozen=True)
+class LeakyReLU(Layer):
+    """A rectifier with a small ``slope`` where x ≤ 0."""
+
+    slope: float = 0.01
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
+        x = as_float(x)
+        return jnp.where(x > 0, x, self.slope * x), x
+
+    def backward(self, params: Params, x: Array, dy: Array) -> tuple[Params, Array]:
+        """dx = dy where x > 0, and slope dy elsewhere."""
+        return {}, jnp.where(x > 0, dy, self.slope * dy)
 
 
 @dataclass(frozen=True)
@@ -115,7 +172,7 @@ class Softmax(Layer):
 
 
 ACTIVATIONS: dict[str, type[Layer]] = {
-    layer.__name__.lower(): layer for layer in (Sigmoid, Tanh, ReLU, GELU, Softmax)
+    layer.__name__.lower(): layer for layer in (Sigmoid, Tanh, ReLU, LeakyReLU, GELU, SiLU, Softmax)
 }
 
 

@@ -7,9 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jnn.core.arrays import Shape, as_float, spread, sum_leading, widened
-from jnn.core.errors import ShapeError
+from jnn.core.errors import ShapeError, positive
 from jnn.core.layer import Layer, Training
 from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
+
+
+def _mean_last(x: Array) -> Array:
+    return x.mean(-1, keepdims=True)
 
 
 def layer_norm_forward(params: Params, x: Array, epsilon: float = 1e-5) -> tuple[Array, Any]:
@@ -21,12 +25,14 @@ def layer_norm_forward(params: Params, x: Array, epsilon: float = 1e-5) -> tuple
     return _scale_and_shift(params, xhat, x), (xhat, r)
 
 
-def layer_norm_backward(params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+def layer_norm_backward(
+    params: Params, saved: Any, dy: Array, mean: Any = _mean_last
+) -> tuple[Params, Array]:
     """dx = r (dx̂ - mean(dx̂) - x̂ mean(dx̂ x̂)), where dx̂ = scale dy."""
     xhat, r = saved
     wide = dy.astype(xhat.dtype)
     dxhat = wide * spread(params["scale"], dy).astype(xhat.dtype)
-    dx = r * (dxhat - dxhat.mean(-1, keepdims=True) - xhat * (dxhat * xhat).mean(-1, keepdims=True))
+    dx = r * (dxhat - mean(dxhat) - xhat * mean(dxhat * xhat))
     dparams = {"scale": sum_leading(wide * xhat), "bias": sum_leading(wide)}
     return cast_like(dparams, params), dx.astype(dy.dtype)
 
@@ -111,6 +117,61 @@ class BatchNorm(Layer):
         old = params[RUNNING]
         new = cast_like({"mean": mean, "var": var}, old)
         return {RUNNING: {k: old[k] + (1 - self.momentum) * (new[k] - old[k]) for k in old}}
+
+
+@dataclass(frozen=True)
+class GroupNorm(Layer):
+    """Normalise each row's groups of channels, over all its pixels or steps. It takes a batch."""
+
+    groups: int
+    epsilon: float = 1e-5
+
+    def init(self, key: Array, shape: Shape) -> Params:
+        if shape[-1] % positive(self.groups, "GroupNorm groups"):
+            raise ShapeError(f"{self.groups} groups do not divide {shape[-1]} channels")
+        return {"scale": jnp.ones(shape[-1]), "bias": jnp.zeros(shape[-1])}
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        """As layer norm, with each mean taken over a group."""
+        wide = widened(checked(params, x))
+        centred = wide - self._mean(wide)
+        r = lax.rsqrt(self._mean(centred * centred) + self.epsilon)
+        return _scale_and_shift(params, centred * r, x), (centred * r, r)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        return layer_norm_backward(params, saved, dy, self._mean)
+
+    def _mean(self, x: Array) -> Array:
+        """Of each value's group, in a shape that broadcasts to that of x."""
+        width = x.shape[-1] // self.groups
+        by_channel = x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
+        grouped = by_channel.reshape(*by_channel.shape[:-1], self.groups, width)
+        return grouped.mean(-1).repeat(width, -1)
+
+
+@dataclass(frozen=True)
+class RMSNorm(Layer):
+    """Scale each example's last axis to a root mean square of 1. There is no mean, and no bias."""
+
+    epsilon: float = 1e-5
+
+    def init(self, key: Array, shape: Shape) -> Params:
+        return {"scale": jnp.ones(shape[-1])}
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        """y = scale x̂, where x̂ = x r and r = 1 / √(mean(x²) + ε)."""
+        wide = widened(checked(params, x))
+        r = lax.rsqrt(_mean_last(wide * wide) + self.epsilon)
+        y = spread(params["scale"], x).astype(r.dtype) * wide * r
+        return y.astype(as_float(x).dtype), (wide * r, r)
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        """dx = r (dx̂ - x̂ mean(dx̂ x̂)), where dx̂ = scale dy."""
+        xhat, r = saved
+        wide = dy.astype(r.dtype)
+        dxhat = wide * spread(params["scale"], dy).astype(r.dtype)
+        dx = r * (dxhat - xhat * _mean_last(dxhat * xhat))
+        return cast_like({"scale": sum_leading(wide * xhat)}, params), dx.astype(dy.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
-"""Pooling over height and width."""
+"""Pooling, over as many axes as the window has."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jnn.core.arrays import Shape, as_float
+from jnn.core.arrays import Shape, as_float, spread
 from jnn.core.layer import Layer
 from jnn.core.trees import Params
-from jnn.layers.window import Padding, Size, Window, check_images, normal_padding, pair
+from jnn.layers.window import Padding, Size, Window, check_images, normal_padding, sizes
 
 
 def max_pool_forward(x: Array, window: Window) -> tuple[Array, list[Any]]:
@@ -75,10 +76,14 @@ class Pool(Layer):
 
     def __post_init__(self) -> None:
         what = type(self).__name__
-        window = pair(self.window, f"{what} window")
-        stride = window if self.stride is None else pair(self.stride, f"{what} stride")
-        padding = normal_padding(self.padding, f"{what} padding")
-        if not isinstance(padding, str) and (padding[0] >= window[0] or padding[1] >= window[1]):
+        window = sizes(self.window, f"{what} window")
+        stride = sizes(
+            window if self.stride is None else self.stride, f"{what} stride", len(window)
+        )
+        padding = normal_padding(self.padding, f"{what} padding", len(window))
+        if isinstance(padding, tuple) and any(
+            np.max(p) >= k for p, k in zip(padding, window, strict=True)
+        ):
             raise ValueError(
                 f"{what} padding {padding} must be narrower than its window {window}, "
                 "or some windows would hold only padding"
@@ -139,8 +144,8 @@ class GlobalAvgPool(Layer):
 def averaged(sums: Array, window: Window) -> Array:
     """Divide each window's entry by the number of the image's pixels that it covers."""
     covered = []
-    for k, s, (before, _), m, n in zip(*window, strict=True):
+    for k, s, (before, _), m, n, _ in zip(*window, strict=True):
         starts = np.arange(m) * s - before
         covered.append(np.minimum(starts + k, n) - np.maximum(starts, 0))
-    counts = np.outer(*covered).reshape((1,) * (sums.ndim - 3) + (*window.out, 1))
-    return sums / counts.astype(sums.dtype)
+    counts = np.array(math.prod(np.ix_(*covered)), sums.dtype)
+    return sums / spread(jnp.asarray(counts)[..., None], sums)

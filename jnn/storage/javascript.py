@@ -13,7 +13,7 @@ from jnn.layers.conv import Conv
 from jnn.layers.dense import Dense
 from jnn.layers.flatten import Flatten
 from jnn.layers.pool import MaxPool
-from jnn.layers.window import pair
+from jnn.layers.window import sizes
 
 CNN_TYPES = ["ConvolutionLayer", "MaxPoolingLayer", "SoftMaxLayer"]
 
@@ -68,9 +68,7 @@ def _write_snapshot(model: Sequential, params: Params) -> dict[str, Any]:
                 {"weights": w.tolist(), "bias": b} for w, b in zip(weight.T, bias, strict=True)
             ]
             layers.append({"nodes": nodes, "activation": "linear"})
-        elif (
-            type(layer) in ACTIVATIONS.values() and layers and layers[-1]["activation"] == "linear"
-        ):
+        elif _is_plain_activation(layer) and layers and layers[-1]["activation"] == "linear":
             layers[-1]["activation"] = layer.kind
         else:
             raise ValueError(
@@ -120,7 +118,7 @@ def _write_cnn(model: Sequential, params: Params) -> list[dict[str, Any]]:
     bias = _floats(dense.get("bias", np.zeros(weight.shape[1])))
     parts: list[dict[str, Any]] = [
         {"kernelNum": len(kernels), "kernelSize": kernels.shape[1], "kernels": kernels.tolist()},
-        {"kernelSize": pair(pool.window, "window")[0]}
+        {"kernelSize": sizes(pool.window, "window")[0]}
         | ({"ties": "all"} if pool.ties == "all" else {}),
         {"weight": weight.tolist(), "bias": bias.tolist()}
         | ({"logits": True} if len(model.layers) == 4 else {}),
@@ -128,15 +126,22 @@ def _write_cnn(model: Sequential, params: Params) -> list[dict[str, Any]]:
     return [{"type": kind} | part for kind, part in zip(CNN_TYPES, parts, strict=True)]
 
 
+def _is_plain_activation(layer: Layer) -> bool:
+    """A snapshot holds an activation's name, and no setting of it."""
+    return type(layer) in ACTIVATIONS.values() and layer == type(layer)(name=layer.name)
+
+
 def _fits_cnn(layer: Layer, params: Any) -> bool:
     if isinstance(layer, Conv):
-        height, width, channels, _ = np.shape(params["weight"])
+        height, *others, _ = np.shape(params["weight"])
         plain = layer.stride == (1, 1) and layer.padding in ("valid", (0, 0)) and not layer.bias
-        return plain and height == width and channels == 1
+        return plain and others == [height, 1] and (layer.dilation, layer.groups) == (1, 1)
     if isinstance(layer, MaxPool):
-        height, width = pair(layer.window, "window")
+        height, *others = sizes(layer.window, "window")
         return (
-            height == width and layer.stride == layer.window and layer.padding in ("valid", (0, 0))
+            others == [height]
+            and layer.stride == layer.window
+            and layer.padding in ("valid", (0, 0))
         )
     return True
 

@@ -16,8 +16,12 @@ from jnn.backprop.objective import Batch
 from jnn.core.arrays import Shape, Value, count_rows, is_float
 from jnn.core.checks import check_params, outputs_for
 from jnn.core.layer import Layer
+from jnn.core.reuse import cached
 from jnn.core.shapes import batch_of, example_of, parameter_shapes, shapes_of
 from jnn.core.trees import Params
+from jnn.core.visits import Pass
+from jnn.core.wrapper import unwrapped
+from jnn.layers.embedding import Embedding
 from jnn.losses import Loss
 from jnn.memory import OneHotRows
 
@@ -136,6 +140,7 @@ class Checker:
     example: Any  # the shapes and types of one row of inputs
     dtype: np.dtype  # of the parameters, and so of all floats
     outputs: Any  # likewise, for one row
+    id_counts: tuple[tuple[int, int], ...]  # each input that an embedding reads, and its ids
 
     @staticmethod
     def of(model: Layer, loss: Loss | None, params: Params | None, x: Value) -> "Checker":
@@ -166,7 +171,7 @@ class Checker:
             ) from error
         params = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, dtype), params)
         outputs = example_of(outputs_for(model, params, batch_of(example)))
-        return Checker(model, loss, example, dtype, outputs)
+        return Checker(model, loss, example, dtype, outputs, _id_counts(model, params, example))
 
     def batch(self, data: Any, first_row: int = 0) -> Batch:
         batch = self.all_but_inputs(unpack(data), first_row)
@@ -174,6 +179,8 @@ class Checker:
 
     def inputs(self, x: Value, rows: Any = 0) -> Value:
         """``rows`` is the number of the first row, or of each."""
+        for number, count in self.id_counts:
+            _check_ids(np.asarray(jax.tree.leaves(x)[number]), count, rows)
         if not isinstance(self.example, ShapeDtypeStruct) or not hasattr(x, "shape"):
             self._check_shapes(shapes_of(example_of(x)))
             return jax.tree.map(lambda array: _typed(array, self.dtype, "the inputs", rows), x)
@@ -197,6 +204,30 @@ class Checker:
             raise ValueError(f"{where}{error}") from None
         y = jax.tree.map(lambda a: a.astype("i4", copy=False) if a.dtype.kind in "iu" else a, y)
         return Batch(batch.x, y, _weights(batch.weight, wide, first_row))
+
+
+@cached
+def _id_counts(model: Layer, params: Params, example: Any) -> tuple[tuple[int, int], ...]:
+    found = []
+
+    def look(params: Params, x: Value) -> None:
+        numbers = {id(array): number for number, array in enumerate(jax.tree.leaves(x))}
+        for visit in Pass(model, params, x).visits:
+            if isinstance(layer := unwrapped(visit.layer), Embedding) and id(visit.x) in numbers:
+                found.append((numbers[id(visit.x)], layer.count))
+
+    if any(isinstance(unwrapped(layer), Embedding) for _, layer in model.walk()):
+        jax.eval_shape(look, params, batch_of(example))
+    return tuple(found)
+
+
+def _check_ids(ids: np.ndarray, count: int, rows: Any) -> None:
+    if (wrong := (ids < 0) | (ids >= count) | (ids % 1 != 0)).any():
+        row, *place = np.argwhere(wrong)[0]
+        raise ValueError(
+            f"row {rows[row] if np.ndim(rows) else rows + row} has the id {ids[row, *place]}, and "
+            f"the embedding takes whole numbers from 0 to {count - 1}"
+        )
 
 
 def _weights(weight: Any, dtype: np.dtype, first_row: int) -> np.ndarray | None:

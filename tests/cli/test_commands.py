@@ -221,7 +221,7 @@ def test_a_model_saved_without_preprocessing(command, tmp_path):
     ("line", "status", "message"),
     [
         ("train --data nowhere.csv", 1, "nowhere.csv: No such file"),
-        ("train --data xor --model resnet", 1, "unknown model 'resnet'"),
+        ("train --data xor --model vgg", 1, "unknown model 'vgg'"),
         ("train --data xor --model cnn", 1, "takes images"),
         ("train --data xor --model gone.py:net", 1, "gone.py: No such file"),
         ("train --data xor --optimizer newton", 1, "unknown optimizer"),

@@ -49,7 +49,7 @@ def test_growing_keeps_trained_weights():
         (lambda: jnn.Dense(0), "at least 1"),
         (lambda: jnn.Conv(4, 3, padding="full"), "valid"),
         (lambda: jnn.Dropout(1), "below 1"),
-        (lambda: jnn.mlp([2, 3], "swish"), "unknown activation"),
+        (lambda: jnn.mlp([2, 3], "mish"), "unknown activation"),
     ],
 )
 def test_mistakes_are_named(mistake, message):

@@ -31,6 +31,13 @@ LAYERS = [
     jnn.Residual(jnn.Dense(2), jnn.Tanh(), shortcut=jnn.Conv(2, 1)),
     jnn.Parallel(jnn.Dense(3), jnn.Tanh(), merge="multiply"),
     jnn.Lambda(jnp.sin),
+    jnn.Sequential(
+        jnn.Conv(6, 2, padding="causal", dilation=2, groups=3), jnn.ConvTranspose(2, 3, 2)
+    ),
+    jnn.Sequential(jnn.RMSNorm(), jnn.SiLU(), jnn.LeakyReLU(), jnn.GELU(approximate=True)),
+    jnn.Sequential(jnn.Upsample((2, 1)), jnn.Reshape((4, 15, 3)), jnn.Positions(20), jnn.Last()),
+    jnn.Attention(3, causal=True, bias=False),  # the keys' bias has a gradient of only rounding
+    jnn.Sequential(jnn.LSTM(2), jnn.GRU(2)),
     jnn.Sequential(jnn.Parallel(jnn.Tanh(), jnn.Dense(2), merge=None), jnn.Select(1)),
     jnn.Sequential(jnn.Dense(3), jnn.Tied("dense1"), jnn.Tied("dense1", transposed=True)),
 ]
@@ -38,10 +45,12 @@ every = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer)._
 
 
 def test_no_public_layer_is_missing():
+    elsewhere = jnn.Embedding, jnn.GroupNorm  # of ids, and of batches: in test_torch_layers.py
     public = (getattr(jnn, name) for name in jnn.__all__)
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, jnn.Layer)}
-    assert {type(x) for layer in LAYERS for _, x in layer.walk(containers=True)} == kinds - {
-        jnn.Layer
+    assert kinds - {type(x) for layer in LAYERS for _, x in layer.walk(containers=True)} == {
+        jnn.Layer,
+        *elsewhere,
     }
 
 

@@ -132,7 +132,11 @@ def test_broken_snapshots_are_named(node, message):
 
 @pytest.mark.parametrize(
     ("model", "shape", "name"),
-    [(CNN, SHAPE, "conv1"), (MLP.grow(jnn.LayerNorm()), (4,), "layernorm1")],
+    [
+        (CNN, SHAPE, "conv1"),
+        (MLP.grow(jnn.LeakyReLU(0.5)), (4,), "leakyrelu1"),
+        (MLP.grow(jnn.LayerNorm()), (4,), "layernorm1"),
+    ],
 )
 def test_what_json_cannot_hold_is_refused(model, shape, name, tmp_path):
     with pytest.raises(ValueError, match=f"{name}: .*Save as .safetensors"):

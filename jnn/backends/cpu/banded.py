@@ -21,7 +21,7 @@ class Banded(Direct):
     @staticmethod
     def problem(narrow: Direct, cell: int) -> Direct:
         """The convolution that gives ``cell`` outputs side by side at a time."""
-        (height, width), (down, across), _, (rows, columns), _ = narrow.window
+        (height, width), (down, across), _, (rows, columns), *_ = narrow.window
         window = narrow.window._replace(
             size=(height, width + (cell - 1) * across),
             stride=(down, across * cell),

@@ -180,7 +180,7 @@ class Lines(Direct):
 
     def _across(self, v: View) -> View:
         """From (side, tiles, s, W, C) to windows along those lines, (side, tiles, W, s, k, C)."""
-        size, stride, _, out, _ = self.window
+        size, stride, _, out, *_ = self.window
         return v.windows(size[1:], stride[1:], out[1:]).transpose(0, 1, 3, 2, 4, 5)
 
     def _chunks(self, block: Block) -> Iterator[tuple[slice, View, View]]:
