@@ -23,14 +23,23 @@ def windows(ids, starts):
     return rows[:, :-1], rows[:, 1:]
 
 
+def as_in_gpt2(path, leaf):
+    """Weights start N(0, 0.02), and smaller where they add to the 8 residual sums."""
+    adds = path[-2].key in ("output", "dense2")
+    return rng.normal(0, 0.02 / 8 ** (adds / 2), leaf.shape) if leaf.ndim > 1 else leaf
+
+
+rng = np.random.default_rng(0)
 model = jnn.models.gpt(len(characters), CONTEXT, *((1, 1, 8) if QUICK else ()))
 rate = optax.warmup_cosine_decay_schedule(0, 1e-3, 100, STEPS, 1e-4)
 matrices = jax.tree_util.Partial(jax.tree.map, lambda leaf: leaf.ndim > 1)
 optimizer = optax.chain(
     optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.99, weight_decay=0.1, mask=matrices)
 )
-starts = np.random.default_rng(0).integers(len(train) - CONTEXT, size=STEPS * BATCH)
-run = jnn.fit(model, windows(train, starts), optimizer=optimizer, batch_size=BATCH)
+starts = rng.integers(len(train) - CONTEXT, size=STEPS * BATCH)
+params = jax.tree.map_with_path(as_in_gpt2, model.init(jax.random.key(0), (CONTEXT,)))
+options = {"optimizer": optimizer, "batch_size": BATCH, "params": params}
+run = jnn.fit(model, windows(train, starts), frozen=["*/bias"], **options)  # it has no biases
 
 held = windows(validation, np.arange(0, len(validation) - CONTEXT, CONTEXT))
 print(f"validation loss {jnn.evaluate(model, run.params, held)['loss']:.3f}")

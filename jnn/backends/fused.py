@@ -124,7 +124,7 @@ class FusedDense(Fused):
     # XLA runs a program that is all kernels on the caller's thread, which saves one row a third.
     after_conv: bool = False
 
-    linear = True
+    linear = property(lambda self: self.layer.linear)
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         check_features(params, x)

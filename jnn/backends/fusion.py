@@ -45,7 +45,7 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
             1,
         ):
             return FusedConv(layer, empty, exact_ties=exact_ties)
-        if computes_as(layer, Dense) and is_ours(type(layer)) and layer.linear:
+        if computes_as(layer, Dense) and is_ours(type(layer)):
             return FusedDense(layer, empty, after_conv=has_conv)
         if type(layer) is GlobalAvgPool:
             return FusedMean()

@@ -14,7 +14,7 @@ from jnn.core.arrays import Shape
 from jnn.core.errors import positive
 from jnn.core.layer import Layer, key_of
 from jnn.core.trees import Params
-from jnn.layers.dense import Dense, dense_forward
+from jnn.layers.dense import Dense
 from jnn.layers.window import check_images
 
 State = tuple[Array, ...]  # h, and then whatever else a cell carries
@@ -57,7 +57,7 @@ def gru_cell_backward(saved: Any, dstate: State) -> tuple[Array, Array, State]:
 
 
 class _Hidden(Dense):
-    linear = False  # the loop reads the weight itself, so no rule can replace it
+    linear = False  # no rule reaches inside the loop
 
 
 @dataclass(frozen=True)
@@ -86,27 +86,29 @@ class Recurrent(Layer):
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         def step(state: State, a: Array) -> tuple[State, Any]:
-            new, saved = self.cell_forward(a, dense_forward(params["hidden"], state[0])[0], state)
-            return new, (state[0], new[0], saved)
+            u, of_product = self.forward_child("hidden", params, state[0], None)
+            new, of_cell = self.cell_forward(a, u, state)
+            return new, (state[0], new[0], (of_product, of_cell))
 
         a, of_input = self.forward_child("input", params, x, None)
         start = (jnp.zeros_like(a[..., 0, : self.features]),) * self.states
-        _, (before, after, of_cells) = lax.scan(step, start, jnp.moveaxis(a, -2, 0))
+        _, (before, after, of_steps) = lax.scan(step, start, jnp.moveaxis(a, -2, 0))
         # For what it saves. Its output was made step by step, and XLA does not make it again.
         _, of_hidden = self.forward_child("hidden", params, jnp.moveaxis(before, 0, -2), None)
-        return jnp.moveaxis(after, 0, -2), (of_input, of_hidden, of_cells)
+        return jnp.moveaxis(after, 0, -2), (of_input, of_hidden, of_steps)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         """From the last step to the first. Each h gets its own dy, and the next step's gradient."""
 
         def step(dstate: State, own: Any) -> tuple[State, Any]:
-            dy, of_cell = own
+            dy, (of_product, of_cell) = own
             da, du, (dh, *others) = self.cell_backward(of_cell, (dstate[0] + dy, *dstate[1:]))
-            return (dh + du @ params["hidden"]["weight"].T, *others), (da, du)
+            _, through_u = self.backward_child("hidden", params, of_product, du)
+            return (dh + through_u, *others), (da, du)
 
-        of_input, of_hidden, of_cells = saved
+        of_input, of_hidden, of_steps = saved
         end = (jnp.zeros_like(dy[..., 0, :]),) * self.states
-        _, by_step = lax.scan(step, end, (jnp.moveaxis(dy, -2, 0), of_cells), reverse=True)
+        _, by_step = lax.scan(step, end, (jnp.moveaxis(dy, -2, 0), of_steps), reverse=True)
         da, du = jax.tree.map(lambda d: jnp.moveaxis(d, 0, -2), by_step)
         dhidden, _ = self.backward_child("hidden", params, of_hidden, du)
         dinput, dx = self.backward_child("input", params, of_input, da)
