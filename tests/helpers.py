@@ -69,11 +69,10 @@ def golden(name):
 
 
 def python(*arguments, env=(), **options):
-    """Start Python as a user would, on the CPU, without the tests' compiler flags."""
-    own = {k: v for k, v in os.environ.items() if k != "XLA_FLAGS"}
-    own |= {
+    """Start Python as a user would, on the CPU."""
+    own = os.environ | {
         "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": os.pathsep.join([str(ROOT), own.get("PYTHONPATH", "")]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
         **dict(env),
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

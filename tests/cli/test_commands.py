@@ -43,7 +43,7 @@ def write_table(path, names=("cat", "dog")):
 
 
 def test_mnist_with_no_arguments_then_every_other_command(tmp_path, command):
-    process = python("-m", "jnn", "train", "--json", cwd=tmp_path)
+    process = python("-m", "jnn", "train", "--json", cwd=tmp_path, env={"XLA_FLAGS": ""})
     trained = json.loads(finished(process))
     assert trained["accuracy"] >= 0.99
     assert command("eval runs/mnist-1/model.safetensors --json")["accuracy"] == trained["accuracy"]

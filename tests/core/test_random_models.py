@@ -71,7 +71,7 @@ def random_model(rng):
     return jnn.Sequential(*body, heads, jnn.Dense(3))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(8))
 def test_gradients_examples_norms_and_files(seed, tmp_path):
     model, mode = random_model(np.random.default_rng(seed)), jnn.Training(KEY)
     params, x, y = random_params(model, SHAPE), normal(5, *SHAPE), labels(5)

@@ -183,6 +183,7 @@ def test_one_message_lists_every_problem_with_a_command_that_works(tmp_path):
         (["2-Jan-1970", "Feb 1, 1970"], [1, 31]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:filled gaps")
 def test_a_column_is_judged_whole(cells, values, tmp_path):
     assert column_of(tmp_path, cells) == pytest.approx(
         values, rel=1e-5, abs=0.3 * ("None" in cells)

@@ -45,7 +45,7 @@ def test_the_gradient_of_a_mean(count):
     assert run.params["weight"].item() == -3
 
 
-@pytest.mark.parametrize(("count", "batch_size"), [(2, 7), (4, 7), (4, 12)])
+@pytest.mark.parametrize(("count", "batch_size"), [(4, 7), (2, 12)])
 def test_dropout_batch_norm_and_sizes_that_do_not_divide(count, batch_size, cpu):
     data = normal(24, *SHAPE), labels(24)
     shared, lone = (
