@@ -8,6 +8,7 @@ from jnn.backprop.trace import trace
 from jnn.core.autodiff import Lambda
 from jnn.core.containers import Parallel, Residual, Select, Sequential
 from jnn.core.layer import Layer, Training
+from jnn.core.padding import pad
 from jnn.core.tied import Tied
 from jnn.core.trees import merge
 from jnn.layers.activation import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
@@ -83,6 +84,7 @@ __all__ = [
     "merge",
     "mlp",
     "models",
+    "pad",
     "per_example_grads",
     "per_example_norms",
     "plots",

@@ -58,6 +58,9 @@ def examples(case: Case) -> dict[str, np.ndarray]:
     x, y = (a[: case.rows] for a in jnn.datasets.mnist()[0])
     if math.prod(case.shape) != x[0].size:
         x = np.random.default_rng(0).random((case.rows, *case.shape), np.float32)
+    if case.labels:
+        y = np.random.default_rng(1).integers(10, size=(case.rows, *case.labels), dtype=np.int32)
+    x = (x * case.ids).astype(np.int32) if case.ids else x
     return {"x": x.reshape(case.rows, *case.shape), "y": y}
 
 

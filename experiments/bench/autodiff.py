@@ -13,7 +13,7 @@ from experiments.bench.cases import Case
 
 def settings(case: Case) -> list[str]:
     # Inside a loop XLA's CPU back end differentiates a stack of convolutions several times slower.
-    is_stack = sum(weight.ndim == 4 for weight, _ in case.weights()) > 1
+    is_stack = sum(weight.ndim > 2 for weight, _ in case.weights()) > 1
     loops = ["step"] if is_stack and jax.default_backend() == "cpu" else ["step", "scan"]
     return loops + [f"reshape {loop}" for loop in loops if case.has_tiling_pool]
 

@@ -1,7 +1,7 @@
 """The networks, as plain data from which every contestant builds its own."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,15 @@ RELU, SIGMOID, NORM, FLATTEN, MEAN = ("relu",), ("sigmoid",), ("norm",), ("flatt
 POOL = ("max", 2, 2)  # window, stride
 
 
-def conv(features: int, kernel: int, stride: int = 1, padding: int = 0, bias: bool = True) -> Spec:
-    return "conv", features, kernel, stride, padding, bias
+def conv(
+    features: int,
+    kernel: int,
+    stride: int = 1,
+    padding: int = 0,
+    bias: bool = True,
+    groups: int = 1,
+) -> Spec:
+    return "conv", features, kernel, stride, padding, bias, groups
 
 
 def same(features: int, kernel: int = 3, stride: int = 1, bias: bool = True) -> Spec:
@@ -34,6 +41,7 @@ class Case:
     rows: int = 12_800
     epochs: int = 1
     adam: bool = False  # or else SGD
+    labels: tuple[int, ...] = ()  # the shape of one row's
 
     @property
     def rate(self) -> float:
@@ -46,7 +54,13 @@ class Case:
 
     @property
     def has_tiling_pool(self) -> bool:
-        return any(k in ("max", "avg") and s[0] == s[1] for k, *s in _leaves(self.layers))
+        pools = (sizes for kind, *sizes in _leaves(self.layers) if kind in ("max", "avg"))
+        return len(self.shape) == 3 and any(window == stride for window, stride in pools)
+
+    @property
+    def ids(self) -> int:
+        """How many there are, if the inputs are ids."""
+        return self.layers[0][1] if self.layers[0][0] == "embed" else 0
 
     @property
     def steps(self) -> int:
@@ -60,28 +74,50 @@ class Case:
             yield rng.permuted(epochs, axis=1).reshape(-1, self.batch)
 
     def weights(self) -> Iterator[tuple[np.ndarray, tuple[int, ...]]]:
-        """Each Conv's and Dense's weight (HWIO, or in by out), and the shape before any Flatten."""
-        rng, shape = np.random.default_rng(0), self.shape
-        for kind, *sizes in _leaves(self.layers):
-            size = None
-            if kind == "conv":
-                features, kernel, stride, padding, _ = sizes
-                size = kernel, kernel, shape[-1], features
-                after = *((n + 2 * padding - kernel) // stride + 1 for n in shape[:2]), features
-            elif kind == "dense":
-                size, after = (math.prod(shape), sizes[0]), (sizes[0],)
-            elif kind in ("max", "avg"):
-                after = *((n - sizes[0]) // sizes[1] + 1 for n in shape[:2]), shape[-1]
-            else:
-                after = shape[-1:] if kind == "mean" else shape
-            if size:
-                yield (rng.normal(size=size) / math.prod(size[:-1]) ** 0.5).astype("f4"), shape
-            shape = after
+        """Each weight in jnn's layout and order, and its layer's input shape before any Flatten."""
+        rng = np.random.default_rng(0)
+        for size, shape in _sizes(self.layers, self.shape):
+            yield (rng.normal(size=size) / math.prod(size[:-1]) ** 0.5).astype("f4"), shape
+
+
+def _sizes(layers: list[Spec], shape: tuple[int, ...]) -> Generator[Any, None, tuple[int, ...]]:
+    """Yield the shapes of each weight and of its layer's input, and return the output's."""
+    for kind, *sizes in layers:
+        *space, channels = after = shape
+        weights: list[tuple[int, ...]] = []
+        if kind in ("residual", "beside"):
+            after = yield from _sizes(sizes[0], shape)
+            yield from _sizes(sizes[1] if sizes[1:] else [], shape)
+            after = (*space, channels + after[-1]) if kind == "beside" else after
+        elif kind == "conv":
+            features, kernel, stride, padding, _, groups = sizes
+            weights = [(*[kernel] * len(space), channels // groups, features)]
+            after = *((n + 2 * padding - kernel) // stride + 1 for n in space), features
+        elif kind == "up":
+            weights, after = [(2, 2, sizes[0], channels)], (*(2 * n for n in space), sizes[0])
+        elif kind == "dense":
+            weights, after = [(math.prod(shape), sizes[0])], (sizes[0],)
+        elif kind == "linear":  # on each step
+            weights, after = [(channels, sizes[0])], (*space, sizes[0])
+        elif kind == "embed":
+            weights, after = [tuple(sizes), (*shape, sizes[1])], (*shape, sizes[1])
+        elif kind == "attention":
+            weights = [(channels, channels)] * 4
+        elif kind == "lstm":
+            weights, after = [(n, 4 * sizes[0]) for n in (channels, *sizes)], (*space, sizes[0])
+        elif kind in ("max", "avg"):
+            after = *((n - sizes[0]) // sizes[1] + 1 for n in space), channels
+        elif kind in ("mean", "last"):
+            after = (channels,)
+        yield from ((size, shape) for size in weights)
+        shape = after
+    return shape
 
 
 def _leaves(layers: list[Spec]) -> Iterator[Spec]:
     for layer in layers:
-        yield from _leaves(layer[1]) if layer[0] == "residual" else [layer]
+        is_container = layer[0] in ("residual", "beside")
+        yield from _leaves(sum(layer[1:], [])) if is_container else [layer]
 
 
 def _two(first: Spec, second: Spec, *sizes: int) -> list[Spec]:
@@ -154,5 +190,50 @@ UNTUNED = {
     "signs": Case([*_SIGNS, FLATTEN, *head(100, 10)], 48, (48, 48, 3), 1920),
     "digits": Case([*_DIGITS, FLATTEN, *head(128, 10)], 64, rows=3200, adam=True),
 }
-CASES = MAIN | COLOUR | UNTUNED
-BATCHED_CNNS = [name for name, case in CASES.items() if len(case.shape) == 3 and case.batch > 1]
+BATCHED_CNNS = [
+    name
+    for name, case in (MAIN | COLOUR | UNTUNED).items()
+    if len(case.shape) == 3 and case.batch > 1
+]
+
+
+def _normed(features: int, kernel: int = 3, stride: int = 1, groups: int = 1) -> list[Spec]:
+    return [conv(features, kernel, stride, kernel // 2, False, groups), NORM]
+
+
+def _block(features: int, stride: int = 1) -> list[Spec]:
+    body = [*_normed(features, 3, stride), RELU, *_normed(features)]
+    return [("residual", body, _normed(features, 1, stride) if stride > 1 else []), RELU]
+
+
+def _separable(channels: int, features: int, stride: int) -> list[Spec]:
+    return [*_normed(channels, 3, stride, channels), RELU, *_normed(features, 1), RELU]
+
+
+def _u(features: int, levels: int) -> list[Spec]:
+    twice = [same(features), RELU] * 2
+    if levels == 1:
+        return twice
+    return [*twice, ("beside", [POOL, *_u(2 * features, levels - 1), ("up", features)]), *twice]
+
+
+def _gpt(vocabulary: int, layers: int) -> list[Spec]:
+    attend = "residual", [("layernorm",), ("attention", 4)]
+    mix = "residual", [("layernorm",), ("linear", 512), ("gelu",), ("linear", 128)]
+    return [("embed", vocabulary, 128), *[attend, mix] * layers, ("layernorm",), ("tied",)]
+
+
+_RESNET = [layer for f in (16, 32, 64) for s in (1 + (f > 16), 1, 1) for layer in _block(f, s)]
+_MOBILE = [(32, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2), (256, 256, 1)]
+_SEPARABLE = [layer for sizes in _MOBILE for layer in _separable(*sizes)]
+_SIGNAL = [layer for f, k in ((32, 7), (64, 5), (128, 3)) for layer in (same(f, k), RELU, POOL)]
+FAMILIES = {
+    "resnet-20": Case([*_normed(16), RELU, *_RESNET, MEAN, *head(10)], 128, _COLOUR, 1024),
+    "separable": Case([*_normed(32), RELU, *_SEPARABLE, MEAN, *head(10)], 64, _COLOUR, 512),
+    "u-net": Case([*_u(16, 3), conv(10, 1)], 16, _LARGE, 256, adam=True, labels=(64, 64)),
+    "signal": Case([*_SIGNAL, MEAN, *head(10)], 64, (512, 6), 2048),
+    "transformer": Case(_gpt(65, 4), 12, (64,), 384, adam=True, labels=(64,)),
+    "short": Case(_gpt(114, 1), 512, (3,), 16_384, adam=True, labels=(3,)),
+    "lstm": Case([("lstm", 128), ("last",), *head(10)], 64, (28, 28), 6400, adam=True),
+}
+CASES = MAIN | COLOUR | UNTUNED | FAMILIES

@@ -9,10 +9,13 @@ import numpy as np
 from equinox import nn
 from jax import Array
 
-from experiments.bench.autodiff import Loop, pool_by_reshape, settings
-from experiments.bench.cases import Case, Spec
+from experiments.bench.autodiff import Loop, pool_by_reshape
+from experiments.bench.autodiff import settings as loop_settings
+from experiments.bench.cases import FAMILIES, Case, Spec
 
-__all__ = ["Contestant", "settings"]
+
+def settings(case: Case) -> list[str]:
+    return [] if case.layers in [each.layers for each in FAMILIES.values()] else loop_settings(case)
 
 
 class Residual(nn.StatefulLayer):

@@ -1,10 +1,13 @@
 """Flax Linen, which compiles to the same program as Flax NNX and runs on every version of JAX."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jax import Array
+from jax import Array, lax
 
 from experiments.bench.autodiff import Loop, pool_by_reshape, settings
 from experiments.bench.cases import Case, Spec
@@ -12,47 +15,80 @@ from experiments.bench.cases import Case, Spec
 __all__ = ["Contestant", "settings"]
 
 
-class Contestant(Loop):
-    def __init__(self, case: Case, x: np.ndarray, y: np.ndarray, setting: str) -> None:
-        def layer(spec: Spec, x: Array) -> Array:
-            kind, *sizes = spec
-            if kind == "residual":
-                return x + layers(sizes[0], x)
-            if kind == "norm":
-                return nn.BatchNorm(use_running_average=False, momentum=0.9)(x)
-            if kind in ("max", "avg") and "reshape" in setting and sizes[0] == sizes[1]:
-                return pool_by_reshape(kind, sizes[0], x)
-            if kind in ("max", "avg"):
-                return getattr(nn, f"{kind}_pool")(x, *((n, n) for n in sizes))
-            if kind == "conv":
-                features, kernel, stride, padding, bias = sizes
-                return nn.Conv(features, (kernel, kernel), stride, padding, use_bias=bias)(x)
-            if kind == "dense":
-                return nn.Dense(sizes[0])(x)
-            others = {"flatten": lambda x: x.reshape(len(x), -1), "mean": lambda x: x.mean((1, 2))}
-            return (others.get(kind) or getattr(nn, kind))(x)
+class Network(nn.Module):
+    case: Case
+    setting: str
+    convolve: Callable[..., Array] = lax.conv_general_dilated
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        weights, embeddings = (weight for weight, _ in self.case.weights()), []
+
+        def given(weight: Any = None) -> Callable[..., Array]:
+            """An initializer that gives the next of the case's weights."""
+            weight = next(weights) if weight is None else weight
+            return lambda key, shape, *_: jnp.asarray(weight).reshape(shape)
 
         def layers(specs: list[Spec], x: Array) -> Array:
-            for spec in specs:
-                x = layer(spec, x)
+            for kind, *sizes in specs:
+                x = layer(kind, sizes, x)
             return x
 
-        class Network(nn.Module):
-            @nn.compact
-            def __call__(self, x: Array) -> Array:
-                return layers(case.layers, x)
+        def layer(kind: str, sizes: list[Any], x: Array) -> Array:
+            rank = x.ndim - 2
+            if kind == "residual":
+                return layers(sizes[0], x) + layers(sum(sizes[1:], []), x)
+            if kind == "beside":
+                return jnp.concatenate([x, layers(sizes[0], x)], -1)
+            if kind in ("max", "avg") and "reshape" in self.setting and sizes[0] == sizes[1]:
+                return pool_by_reshape(kind, sizes[0], x)
+            if kind in ("max", "avg"):
+                return getattr(nn, f"{kind}_pool")(x, *((n,) * rank for n in sizes))
+            if kind == "conv":
+                features, kernel, stride, padding, bias, groups = sizes
+                options = {"use_bias": bias, "feature_group_count": groups, "kernel_init": given()}
+                options["conv_general_dilated"] = self.convolve
+                return nn.Conv(features, (kernel,) * rank, stride, padding, **options)(x)
+            if kind == "up":
+                options = {"transpose_kernel": True, "kernel_init": given()}
+                return nn.ConvTranspose(sizes[0], (2, 2), (2, 2), "VALID", **options)(x)
+            if kind in ("dense", "linear"):
+                return nn.Dense(sizes[0], kernel_init=given())(x)
+            if kind == "embed":
+                embeddings.append(nn.Embed(*sizes, embedding_init=given()))
+                return embeddings[0](x) + self.param("places", given(), (x.shape[1], sizes[1]))
+            if kind == "attention":
+                width = x.shape[-1]
+                qkv = [layer("linear", [width], x).reshape(*x.shape[:2], *sizes, -1) for _ in "qkv"]
+                mixed = jax.nn.dot_product_attention(*qkv, is_causal=True)
+                return layer("linear", [width], mixed.reshape(x.shape))
+            if kind == "lstm":
+                gates = [iter(np.split(next(weights), 4, 1) * 2) for _ in range(2)]
+                first, second = (lambda *a, own=own: given(next(own))(*a) for own in gates)
+                is_new = self.is_initializing()
+                options = {"kernel_init": first, "recurrent_kernel_init": second} if is_new else {}
+                return nn.RNN(nn.OptimizedLSTMCell(sizes[0], **options))(x)
+            return {
+                "norm": lambda x: nn.BatchNorm(use_running_average=False, momentum=0.9)(x),
+                "layernorm": lambda x: nn.LayerNorm(1e-5)(x),
+                "flatten": lambda x: x.reshape(len(x), -1),
+                "mean": lambda x: x.mean(tuple(range(1, 1 + rank))),
+                "last": lambda x: x[:, -1],
+                "tied": lambda x: embeddings[0].attend(x),
+            }.get(kind, getattr(nn, kind, None))(x)
 
-        state = jax.tree.map_with_path(
-            lambda path, leaf: np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32),
-            jax.eval_shape(Network().init, jax.random.key(0), x[:1]),
-        )
-        params, counts = state.pop("params"), {"Conv": 0, "Dense": 0}
-        for weight, _ in case.weights():
-            kind = "Conv" if weight.ndim == 4 else "Dense"
-            params[f"{kind}_{counts[kind]}"]["kernel"] = weight
-            counts[kind] += 1
+        return layers(self.case.layers, x)
+
+
+class Contestant(Loop):
+    convolve = staticmethod(lax.conv_general_dilated)
+
+    def __init__(self, case: Case, x: np.ndarray, y: np.ndarray, setting: str) -> None:
+        network = Network(case, setting, self.convolve)
+        state = jax.jit(lambda x: network.init(jax.random.key(0), x))(x[:1])
+        params = state.pop("params")
 
         def apply(params: dict, state: dict, x: Array) -> tuple[Array, dict]:
-            return Network().apply(state | {"params": params}, x, mutable=list(state))
+            return network.apply(state | {"params": params}, x, mutable=list(state))
 
-        super().__init__(case, (x, y), setting, apply, *jax.tree.map(jnp.asarray, (params, state)))
+        super().__init__(case, (x, y), setting, apply, params, state)

@@ -1,6 +1,6 @@
 """jnn, through `jnn.fit` and `jnn.predict`. Its data is on the device, as the peers' is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -14,24 +14,43 @@ def settings(case: Case) -> list[str]:
     return ["fit"]
 
 
-def layer(spec: Spec) -> jnn.Layer:
-    if spec[0] == "residual":
-        return jnn.Residual(*map(layer, spec[1]))
-    kinds = {"conv": jnn.Conv, "dense": jnn.Dense, "max": jnn.MaxPool, "avg": jnn.AvgPool}
-    kinds |= {"relu": jnn.ReLU, "sigmoid": jnn.Sigmoid, "norm": jnn.BatchNorm}
-    return (kinds | {"flatten": jnn.Flatten, "mean": jnn.GlobalAvgPool})[spec[0]](*spec[1:])
+def layers(specs: list[Spec], case: Case) -> Iterator[jnn.Layer]:
+    rank = len(case.shape) - 1
+    kinds = {
+        "conv": lambda f, k, *rest: jnn.Conv(f, (k,) * rank, *rest[:-1], groups=rest[-1]),
+        "up": lambda features: jnn.ConvTranspose(features, 2, 2),
+        "max": lambda window, stride: jnn.MaxPool((window,) * rank, stride),
+        "mean": lambda: jnn.GlobalAvgPool(rank),
+        "residual": lambda body, shortcut=(): jnn.Residual(
+            *layers(body, case), shortcut=chain(shortcut) if shortcut else None
+        ),
+        "beside": lambda body: jnn.Parallel(chain([]), chain(body)),
+        "attention": lambda heads: jnn.Attention(heads, causal=True),
+        "gelu": lambda: jnn.GELU(approximate=True),
+        "tied": lambda: jnn.Tied("embedding1", transposed=True),
+    }
+    kinds |= {"dense": jnn.Dense, "linear": jnn.Dense, "avg": jnn.AvgPool, "flatten": jnn.Flatten}
+    kinds |= {"relu": jnn.ReLU, "sigmoid": jnn.Sigmoid, "norm": jnn.BatchNorm, "last": jnn.Last}
+    kinds |= {"layernorm": jnn.LayerNorm, "lstm": jnn.LSTM, "embed": jnn.Embedding}
+
+    def chain(specs: list[Spec]) -> jnn.Layer:
+        return jnn.Sequential(*layers(specs, case))
+
+    for kind, *sizes in specs:
+        yield kinds[kind](*sizes)
+        yield from [jnn.Positions(*case.shape)] if kind == "embed" else []
 
 
 def build(case: Case) -> tuple[jnn.Sequential, dict]:
     """The model, with the case's weights."""
-    model, weights = jnn.Sequential(*map(layer, case.layers)), case.weights()
+    model, weights = jnn.Sequential(*layers(case.layers, case)), case.weights()
     params = jax.tree.map_with_path(
         lambda path, leaf: np.full(leaf.shape, path[-1].key in ("scale", "var"), np.float32),
         jax.eval_shape(lambda: model.init(jax.random.key(0), case.shape)),
     )
-    for path, each in model.walk():
-        if each.linear:
-            jnn.core.trees.at(params, path)["weight"] = next(weights)[0]
+    for path, _ in model.walk():
+        if "weight" in (own := jnn.core.trees.at(params, path)):
+            own["weight"] = next(weights)[0]
     return model, jax.device_put(params)
 
 

@@ -7,7 +7,7 @@ from experiments.bench.cases import Case
 
 
 def settings(case: Case) -> list[str]:
-    return ["partial_fit"] if len(case.shape) == 1 and not case.is_xor else []
+    return ["partial_fit"] if len(case.shape) == 1 and not (case.is_xor or case.ids) else []
 
 
 class Contestant:

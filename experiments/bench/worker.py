@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from experiments.bench.cases import BATCHED_CNNS, CASES
+from experiments.bench.cases import BATCHED_CNNS, CASES, FAMILIES
 
 SECONDS = 0.5
 """About how long one timing lasts."""
@@ -87,7 +87,8 @@ def main(library: str, name: str, data: str, epochs: str) -> None:
             losses[setting] = contestant.first_step()
             contestant.train(1)
             timers["train"][setting] = Trainer(contestant, case.batch)
-            predicts = hasattr(contestant, "predictors") and name in BATCHED_CNNS and not is_alone
+            predicts = hasattr(contestant, "predictors") and name in [*BATCHED_CNNS, *FAMILIES]
+            predicts &= not is_alone
             for task, rows in {"predict": case.rows, "one row": 1}.items() if predicts else ():
                 for way, predict in contestant.predictors(rows).items():
                     predict()

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,14 +12,26 @@ from jnn.backends import plain
 from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
 from jnn.backends.seam import with_kernel
 from jnn.core import trees
-from jnn.core.arrays import Shape, add_gradients, as_float, as_value, spread, sum_leading, widened
+from jnn.core.arrays import (
+    Shape,
+    Value,
+    add_gradients,
+    as_float,
+    as_value,
+    spread,
+    sum_leading,
+    widened,
+)
 from jnn.core.containers import Residual, Sequential, check_addable
-from jnn.core.layer import Layer, Training
+from jnn.core.layer import Layer, Training, changed, forward
+from jnn.core.padding import gradient_for, is_padded, values_of
 from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
+from jnn.layers.attention import Attention, heads_backward, heads_forward
 from jnn.layers.conv import conv_window
 from jnn.layers.dense import check_features
 from jnn.layers.norm import checked
 from jnn.layers.pool import GlobalAvgPool
+from jnn.layers.recurrent import Recurrent, recurrent_backward, recurrent_forward
 from jnn.layers.window import check_images
 
 conv, conv_dx = with_kernel(plain.conv, shared=(1, 2)), with_kernel(plain.conv_dx, shared=(1,))
@@ -30,6 +43,7 @@ tail_forward, tail_backward = with_kernel(plain.tail_forward), with_kernel(plain
 moments, normalise = with_kernel(plain.moments), with_kernel(plain.normalise, shared=(1, 2, 3))
 norm_sums = with_kernel(plain.norm_sums, shared=(1,), sums=True)
 norm_dx = with_kernel(plain.norm_dx, shared=(1, 2))
+column_sums = with_kernel(plain.column_sums, sums=True, rank=1)
 
 SKIP = "(skip)"
 """A `FusedResidual` hands the shortcut to its last layer under this key among the parameters, and
@@ -55,6 +69,17 @@ class Fused(Layer):
     def children(self) -> dict[str, Layer]:
         return {}
 
+    @property
+    def parts(self) -> list[Layer]:
+        return [part for part in (self.layer, self.tail.pool) if part]
+
+    stepwise = property(lambda self: all(part.stepwise for part in self.parts))
+
+    def lengths_after(self, lengths: Array, shape: Shape) -> Array:
+        for part in self.parts:
+            lengths = part.lengths_after(lengths, shape)
+        return lengths
+
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         x = as_float(x)
         return self._saving(tail_forward(x, None, self.tail), x.shape, None)
@@ -69,6 +94,11 @@ class Fused(Layer):
     def dz(self, saved: Any, dy: Array) -> Array:
         """The gradient of the layer's own output."""
         return tail_backward(saved[0], dy, (self.tail, saved[1].shape[-4:-1]))
+
+    @property
+    def factors(self) -> Any:
+        own = self.layer and self.layer.factors
+        return own and (lambda saved, dy: own(saved[-1], self.dz(saved, dy)))
 
     def unfused(self, saved: Any, dy: Array) -> tuple[Layer, Array]:
         return self.layer, self.dz(saved, dy)
@@ -95,8 +125,8 @@ class FusedConv(Fused):
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         x = as_float(x, params["weight"].dtype)
-        out = conv_window(params, x, self.layer.stride, self.layer.padding).out
-        shape = *x.shape[:-3], *out, params["weight"].shape[-1]
+        out = conv_window(params, x, *self.settings(params, self.tail).geometry).out
+        shape = *x.shape[: -len(out) - 1], *out, params["weight"].shape[-1]
         arrays = x, params["weight"], params.get("bias"), self._skip(params, shape)
         return self._saving(conv(*arrays, self.settings(params, self.tail)), shape, x)
 
@@ -105,18 +135,42 @@ class FusedConv(Fused):
         arguments = x, params["weight"], passed, dy, self.settings(params, tail)
         return _named(*conv_dparams(*arguments)), conv_dx(*arguments)
 
-    def factors(self, saved: Any, dy: Array) -> tuple[Array, Array]:
-        return self.layer.factors(saved[-1], self.dz(saved, dy))
-
     def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
         """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
         passed, _, x = saved
         each = conv_image_dparams(x, params["weight"], passed, dy, self.settings(params, self.tail))
-        return {name: d.sum(tuple(range(x.ndim - 3))) for name, d in _named(*each).items()}
+        return {
+            name: d.sum(tuple(range(x.ndim - params["weight"].ndim + 1)))
+            for name, d in _named(*each).items()
+        }
 
     def settings(self, params: Params, tail: Tail) -> ConvSettings:
         layer = self.layer
-        return ConvSettings(layer.stride, layer.padding, "bias" in params, tail, self.exact_ties)
+        options = "bias" in params, tail, self.exact_ties, layer.dilation, layer.groups
+        return ConvSettings(layer.stride, layer.padding, *options)
+
+
+class FusedTranspose(Fused):
+    """The convolution's three kernels, with x and dy exchanged. Its tail is at most a ReLU."""
+
+    linear = True
+
+    def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
+        x, weight = as_float(x, params["weight"].dtype), params["weight"]
+        like = jax.eval_shape(self.layer.forward, params, x)[0]
+        z = conv_dx(jnp.zeros_like(like), weight, None, x, self.settings)
+        bias = spread(params["bias"], z) if "bias" in params else None
+        return self._saving(plain.tail_forward(z, bias, self.tail), z.shape, x)
+
+    def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
+        x, dz, weight = saved[-1], self.dz(saved, dy), params["weight"]
+        dweight, _ = conv_dparams(dz, weight, None, x, self.settings)
+        dx, _ = conv(dz, weight, None, None, self.settings)
+        return _named(dweight, column_sums(dz, None) if "bias" in params else None), dx
+
+    @property
+    def settings(self) -> ConvSettings:
+        return ConvSettings(self.layer.stride, self.layer.padding, False, Tail(), False)
 
 
 @dataclass(frozen=True)
@@ -137,9 +191,7 @@ class FusedDense(Fused):
         x, dz = saved[-1], self.dz(saved, dy)
         dweight = matmul_over_rows(_matrix(x), _matrix(dz), None, MatmulSettings(transpose_a=True))
         dx = matmul(dz, params["weight"], None, MatmulSettings(transpose_b=True))
-        return _named(dweight, sum_leading(dz) if "bias" in params else None), dx
-
-    factors = FusedConv.factors
+        return _named(dweight, column_sums(dz, None) if "bias" in params else None), dx
 
 
 class FusedNorm(Fused):
@@ -151,6 +203,8 @@ class FusedNorm(Fused):
         self, params: Params, x: Array, training: Training | None = None
     ) -> tuple[Array, Any]:
         skip = self._skip(params, x.shape)
+        if x.ndim == 3 and self.tail.pool is None:
+            return OnColumn(self).forward(params, x, training)
         if x.ndim < 4 or x.size == x.shape[-1]:
             z, own = self.layer.forward(params, x, training)
             return self._saving(tail_forward(z, skip, self.tail), x.shape, own)
@@ -171,6 +225,16 @@ class FusedNorm(Fused):
         return self._saving(
             (y.astype(as_float(x).dtype), bits), x.shape, (wide, r, mean, var, training)
         )
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        if dy.ndim == 3 and self.tail.pool is None:
+            return OnColumn(self).backward(params, saved, dy)
+        return super().backward(params, saved, dy)
+
+    def dz(self, saved: Any, dy: Array) -> Array:
+        if dy.ndim == 3 and self.tail.pool is None:
+            return super().dz(saved, _as_column(dy)).squeeze(-2)
+        return super().dz(saved, dy)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         passed, _, (x, r, mean, _, training) = saved
@@ -193,11 +257,83 @@ class FusedNorm(Fused):
         return self.layer.running(params, saved[-1])
 
 
+@dataclass(frozen=True)
+class OnColumn(Layer):
+    """A fused layer for sequences, which runs as its twin for images that are one pixel wide."""
+
+    fused: Any
+
+    linear, modal = (
+        property(lambda self: self.fused.linear),
+        property(lambda self: self.fused.modal),
+    )
+    stepwise = property(lambda self: self.fused.stepwise)
+    lengths_after = property(lambda self: self.fused.lengths_after)
+    mixes_rows = property(lambda self: self.fused.mixes_rows)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("fused", "unfused", "example_grads") or name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.fused, name)
+
+    def children(self) -> dict[str, Layer]:
+        return {}
+
+    def forward(
+        self, params: Params, x: Array, training: Training | None = None
+    ) -> tuple[Array, Any]:
+        y, saved = forward(self.twin, _each_array(_as_column, params), _as_column(x), training)
+        return y.squeeze(-2), saved
+
+    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
+        dparams, dx = self.twin.backward(_each_array(_as_column, params), saved, _as_column(dy))
+        return _each_array(lambda a, axis: a.squeeze(axis), dparams), dx.squeeze(-2)
+
+    def running(self, params: Params, saved: Any) -> Params:
+        return self.twin.running(params, saved)
+
+    @property
+    def factors(self) -> Any:
+        own = self.twin.factors
+        return own and (lambda saved, dy: own(saved, _as_column(dy)))
+
+    @property
+    def twin(self) -> Any:
+        def widen(layer: Any) -> Any:
+            added = {"kernel": 1, "window": 1, "stride": 1, "dilation": 1, "padding": 0}
+            own = {k: v for k, v in vars(layer).items() if k in added and isinstance(v, tuple)}
+            return changed(layer, **{name: (*value, added[name]) for name, value in own.items()})
+
+        layer, tail = self.fused.layer, self.fused.tail
+        tail = tail._replace(pool=tail.pool and widen(tail.pool))
+        return changed(self.fused, layer=layer and widen(layer), tail=tail)
+
+
+def _as_column(array: Array, axis: int = -2) -> Array:
+    return jnp.expand_dims(array, axis)
+
+
+def _each_array(change: Any, params: Params) -> Params:
+    axes = {"weight": 1, SKIP: -2}
+    return params | {name: change(params[name], axes[name]) for name in axes.keys() & params.keys()}
+
+
 class FusedMean(GlobalAvgPool):
-    @staticmethod
-    def forward(params: Params, x: Array) -> tuple[Array, Array]:
-        check_images(x.shape)
-        return moments(as_float(x), None)[0], x
+    def forward(self, params: Params, x: Value) -> tuple[Array, Value]:
+        if self.axes > 2 or is_padded(x):
+            return super().forward(params, x)
+        check_images(x.shape, self.axes)
+        return moments(as_float(x if self.axes == 2 else _as_column(x)), None)[0], x
+
+
+class FusedAttention(Attention):
+    mix = staticmethod(with_kernel(heads_forward, rank=2))
+    mix_backward = staticmethod(with_kernel(heads_backward, rank=2))
+
+
+class FusedRecurrent(Recurrent):
+    loop = staticmethod(with_kernel(recurrent_forward, shared=(1, 2), rank=2))
+    loop_backward = staticmethod(with_kernel(recurrent_backward, shared=(2,), rank=2))
 
 
 class FusedResidual(Residual):
@@ -209,14 +345,14 @@ class FusedResidual(Residual):
         skip, last, aside = as_value(x), self.names[-1], {}
         if self.shortcut:
             skip, aside["shortcut"] = self.forward_child("shortcut", params, skip, training)
-        params = params | {last: params[last] | {SKIP: as_float(skip)}}
+        params = params | {last: params[last] | {SKIP: as_float(values_of(skip))}}
         y, saved = Sequential.forward(self, params, x, training)
         return y, saved | aside
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
         dparams, dx = Sequential.backward(self, params, saved, dy)
         dparams[self.names[-1]] = own = dict(dparams[self.names[-1]])
-        dskip = own.pop(SKIP)
+        dskip = gradient_for(dy, own.pop(SKIP))
         if self.shortcut:
             part, dskip = self.backward_child("shortcut", params, saved["shortcut"], dskip)
             dparams = trees.add(dparams, part)

@@ -9,7 +9,18 @@ from typing import Any
 
 import jax
 
-from jnn.backends.fused import Fused, FusedConv, FusedDense, FusedMean, FusedNorm, FusedResidual
+from jnn.backends.fused import (
+    Fused,
+    FusedAttention,
+    FusedConv,
+    FusedDense,
+    FusedMean,
+    FusedNorm,
+    FusedRecurrent,
+    FusedResidual,
+    FusedTranspose,
+    OnColumn,
+)
 from jnn.backends.plain import MOST_POSITIONS, Tail
 from jnn.core.containers import Residual, Sequential
 from jnn.core.layer import Layer, changed
@@ -17,10 +28,12 @@ from jnn.core.reuse import is_ours
 from jnn.core.subclasses import computes_as
 from jnn.core.wrapper import Wrapper, unwrapped
 from jnn.layers.activation import ReLU
-from jnn.layers.conv import Conv
+from jnn.layers.attention import Attention
+from jnn.layers.conv import Conv, ConvTranspose
 from jnn.layers.dense import Dense
 from jnn.layers.norm import BatchNorm
 from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
+from jnn.layers.recurrent import GRU, LSTM
 from jnn.layers.window import sizes
 
 
@@ -39,27 +52,42 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
     def fused(path: str, layer: Any) -> Layer:
         if computes_as(layer, Wrapper):
             return changed(layer, layer=fused(path, layer.layer))
-        if type(layer) is Conv and (len(sizes(layer.kernel, "")), layer.dilation, layer.groups) == (
-            2,
-            1,
-            1,
-        ):
+        if type(layer) is Conv:
             return FusedConv(layer, empty, exact_ties=exact_ties)
+        if type(layer) is ConvTranspose:
+            return FusedTranspose(layer, empty)
+        if type(layer) is Attention:
+            return changed(FusedAttention(layer.heads), **vars(layer))
+        if type(layer) in (LSTM, GRU):
+            return changed(FusedRecurrent.__new__(FusedRecurrent), **vars(layer), cell=layer.cell)
         if computes_as(layer, Dense) and is_ours(type(layer)):
             return FusedDense(layer, empty, after_conv=has_conv)
         if type(layer) is GlobalAvgPool:
-            return FusedMean()
+            return FusedMean(layer.axes)
         if type(layer) is BatchNorm:
             return FusedNorm(layer, empty)
         if type(layer) is MaxPool or (
-            type(layer) is AvgPool and layer.padding in ("valid", (0, 0))
+            type(layer) is AvgPool and layer.padding in ("valid", (0,), (0, 0))
         ):
             window = sizes(layer.window, "window")
-            fits = len(window) == 2 and math.prod(window) <= MOST_POSITIONS
+            fits = len(window) <= 2 and math.prod(window) <= MOST_POSITIONS
             return Fused(tail=empty._replace(pool=layer)) if fits else layer
         return _with_tails(layer, empty) if computes_as(layer, Sequential, Residual) else layer
 
-    return model.map(fused)
+    return model.map(fused).map(lambda path, layer: _on_columns(layer))
+
+
+def _on_columns(layer: Any) -> Layer:
+    if computes_as(layer, Wrapper):
+        return changed(layer, layer=_on_columns(layer.layer))
+    is_fused = isinstance(layer, Fused)
+    return OnColumn(layer) if is_fused and 1 in map(_rank, layer.parts) else layer
+
+
+def _rank(layer: Any) -> int | None:
+    """Of a layer's window, if it has one."""
+    window = getattr(layer, "kernel", None) or getattr(layer, "window", None)
+    return window and len(window)
 
 
 def on_cpu() -> bool:
@@ -95,6 +123,11 @@ def _joined(first: Layer, second: Layer) -> Layer | None:
     # A ReLU commutes with a max-pool, so it may follow one. It does not with a mean.
     if type(second) is ReLU and not isinstance(first.tail.pool, AvgPool):
         return replace(first, tail=first.tail._replace(relu=True))
-    if type(second) is Fused and first.tail.pool is None and not isinstance(first, FusedDense):
+    takes_pool = first.tail.pool is None and isinstance(first, FusedConv | FusedNorm)
+    if (
+        type(second) is Fused
+        and takes_pool
+        and _rank(first.layer) in (None, _rank(second.tail.pool))
+    ):
         return replace(first, tail=first.tail._replace(pool=second.tail.pool))
     return None

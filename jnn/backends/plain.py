@@ -47,6 +47,12 @@ class ConvSettings(NamedTuple):
     bias: bool
     tail: Tail
     exact_ties: bool  # equal windows must give equal bits
+    dilation: Size = 1
+    groups: int = 1
+
+    @property
+    def geometry(self) -> tuple[Size, Padding, Size, int]:
+        return self.stride, self.padding, self.dilation, self.groups
 
 
 class MatmulSettings(NamedTuple):
@@ -90,7 +96,7 @@ def _positions(window: Window, bits: Array) -> Array:
 
 def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:
     params = {"weight": weight} | ({} if bias is None else {"bias": bias})
-    z = conv_forward(params, x, settings.stride, settings.padding)[0]
+    z = conv_forward(params, x, *settings.geometry)[0]
     return tail_forward(z, skip, settings.tail)
 
 
@@ -108,7 +114,7 @@ def conv_image_dparams(
     x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings
 ) -> Any:
     """`conv_dparams` of each image, on the leading axes of x."""
-    if x.ndim == 3:
+    if x.ndim < weight.ndim:
         return conv_dparams(x, weight, passed, dy, settings)
     return jax.vmap(lambda x, passed, dy: conv_image_dparams(x, weight, passed, dy, settings))(
         x, passed, dy
@@ -116,7 +122,7 @@ def conv_image_dparams(
 
 
 def _conv_backward(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
-    params, geometry = {"weight": weight, "bias": None}, (settings.stride, settings.padding)
+    params, geometry = {"weight": weight, "bias": None}, settings.geometry
     z = jax.eval_shape(lambda: conv_forward({"weight": weight}, x, *geometry)[0])
     return conv_backward(params, x, tail_backward(passed, dy, (settings.tail, z.shape)), *geometry)
 
@@ -125,6 +131,10 @@ def matmul(a: Array, b: Array, bias: Array | None, settings: MatmulSettings) -> 
     """a b + bias. Unless it is transposed, a may have any leading axes."""
     z = (a.T if settings.transpose_a else a) @ (b.T if settings.transpose_b else b)
     return tail_forward(z, None if bias is None else spread(bias, z), Tail(settings.relu))[0]
+
+
+def column_sums(x: Array, settings: None) -> Array:
+    return sum_leading(x)
 
 
 def moments(x: Array, settings: None) -> tuple[Array, Array]:

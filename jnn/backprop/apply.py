@@ -21,7 +21,7 @@ from jnn.core import trees
 from jnn.core.arrays import Value, gradient_like, is_float
 from jnn.core.autodiff import keeping_constants
 from jnn.core.devices import sharded_by_xla, varying_like
-from jnn.core.layer import Layer, Training, forward
+from jnn.core.layer import Layer, Training, backward, forward
 from jnn.core.reuse import compiled
 from jnn.core.trees import Params
 from jnn.core.visits import Pass
@@ -57,12 +57,12 @@ def _outputs_and_tangents(model: Layer, point: Any, tangents: Any) -> tuple[Valu
     def pull(known: list[Any], cotangents: list[Any]) -> list[Any]:
         y, (params, x, _), saved = jax.tree.unflatten(structure, known)
 
-        def backward(params: Params, x: Value, saved: Any, dy: Value) -> list[Any]:
-            dparams, dx = fast.backward(params, saved(), dy)
+        def gradients(params: Params, x: Value, saved: Any, dy: Value) -> list[Any]:
+            dparams, dx = backward(fast, params, saved(), dy)
             return jax.tree.leaves((parameter_gradients(dparams, params), gradient_like(dx, x)))
 
         dy, given = gradient_like(_from_floats(cotangents, y), y), _floats((params, x), (params, x))
-        found = sharded_by_xla(backward, params, x, saved, dy, like=given)
+        found = sharded_by_xla(gradients, params, x, saved, dy, like=given)
         return list(map(varying_like, found, given))
 
     results = tuple(i for i, leaf in enumerate(jax.tree.leaves(y)) if is_float(leaf))

@@ -14,7 +14,7 @@ from jnn import host
 from jnn.backprop.objective import parameter_gradients
 from jnn.core import trees
 from jnn.core.arrays import Value, as_value, count_rows, gradient_like, is_float
-from jnn.core.layer import Layer, forward
+from jnn.core.layer import Layer, backward, forward
 from jnn.core.reuse import snapshot
 from jnn.core.shapes import batch_of, example_of, shapes_of
 from jnn.core.trees import Params
@@ -132,7 +132,7 @@ class _Function:
         y, saved = forward(self.layer, params, x, self.training)
         dy = ravel_pytree(gradient_like(y, y))[1](jnp.asarray(self.dy, _vector(y).dtype))
         dparams, dx = (
-            self.layer.backward(params, saved, dy)
+            backward(self.layer, params, saved, dy)
             if self.dy.size
             else (trees.zeros_like(params), None)
         )
@@ -157,7 +157,7 @@ def _with_numbers_as_floats(layer: Layer, params: Params, x: Value, training: An
 
     def dx(x: Value) -> Value:
         y, saved = forward(layer, params, x, training)
-        return layer.backward(params, saved, jax.tree.map(lambda a: a * 1.0, y))[1]
+        return backward(layer, params, saved, jax.tree.map(lambda a: a * 1.0, y))[1]
 
     def typed(da: Any, a: Any) -> Any:
         return a.astype(np.float64) if da is not None and is_float(da) else a
@@ -175,7 +175,7 @@ def _is_batch(layer: Layer, params: Params, x: Value) -> bool:
     if max(a.ndim for a in jax.tree.leaves(x)) < 2 or count_rows(x) < 2:
         return False
     try:
-        y = jax.eval_shape(lambda x: layer.forward(params, x)[0], batch_of(example_of(x), 1))
+        y = jax.eval_shape(lambda x: forward(layer, params, x, None)[0], batch_of(example_of(x), 1))
     except (TypeError, ValueError):
         return False
     return all(a.shape[:1] == (1,) for a in jax.tree.leaves(y))

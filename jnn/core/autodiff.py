@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jnn.core import layer as layers
 from jnn.core.arrays import Value, gradient_like, is_float
 from jnn.core.functions import remember
 from jnn.core.layer import Layer, Training, forward
@@ -21,6 +22,8 @@ class Lambda(Layer):
     """y = function(x), differentiated by autodiff."""
 
     function: Callable[[Value], Value]
+
+    reads_lengths = True
 
     def __post_init__(self) -> None:
         remember(self.function, "Lambda")
@@ -81,7 +84,7 @@ class _HandCoded(Wrapper):
 
         def back(kept: Any, dy: Value) -> tuple[Params, Value, None]:
             params, x, y, saved = kept
-            dparams, dx = self.layer.backward(params, saved(), gradient_like(dy, y))
+            dparams, dx = layers.backward(self.layer, params, saved(), gradient_like(dy, y))
             return gradient_like(dparams, params), gradient_like(dx, x), None
 
         function = jax.custom_vjp(lambda *arguments: there(*arguments)[0])

@@ -9,7 +9,7 @@ import numpy as np
 from jnn import host
 from jnn.core import trees
 from jnn.core.arrays import Value, as_float
-from jnn.core.layer import Layer
+from jnn.core.layer import Layer, forward
 from jnn.core.reuse import cached
 from jnn.core.shapes import batch_of, example_of, parameter_shapes
 from jnn.core.trees import Params
@@ -19,7 +19,7 @@ from jnn.core.trees import Params
 def outputs_for(model: Layer, params: Params, x: Value) -> Any:
     """The shapes and types of a model's outputs. Raises if the parameters or the input misfit."""
     try:
-        return jax.eval_shape(lambda *both: model.forward(*both)[0], params, x)
+        return jax.eval_shape(lambda *both: forward(model, *both, None)[0], params, x)
     except KeyError:
         check_like(params, parameter_shapes(model, example_of(x)))
         raise

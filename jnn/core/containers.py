@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jnn.core import trees
 from jnn.core.arrays import Shape, Value, add_gradients, as_value, has_gradient, zero_gradient
 from jnn.core.errors import ShapeError, scope
-from jnn.core.layer import Layer, Training, changed
+from jnn.core.layer import Layer, Training, backward, changed
 from jnn.core.named import NamedLayers
+from jnn.core.padding import gradient_for, is_padded, padded_like, values_of
 from jnn.core.tied import lend, repay
 from jnn.core.trees import Params
 
@@ -21,6 +22,7 @@ Mode = Training | None
 class Sequential(NamedLayers):
     """Apply layers in order."""
 
+    reads_lengths = True
     left_out: tuple[str, ...] = ()  # of a slice: layers whose parameters it may be given in vain
 
     def forward(self, params: Params, x: Value, training: Mode = None) -> tuple[Value, Any]:
@@ -36,7 +38,7 @@ class Sequential(NamedLayers):
         for name, layer in reversed(self.items()):
             if has_gradient(dy):
                 with scope(name):
-                    dparams[name], dy = layer.backward(lent.get(name, {}), saved[name], dy)
+                    dparams[name], dy = backward(layer, lent.get(name, {}), saved[name], dy)
         unreached = (params.keys() & {*self.names, *self.left_out}) - dparams.keys()
         dparams = {name: d for name, d in dparams.items() if d or name in params}
         zeros = trees.zeros_like({name: params[name] for name in unreached})
@@ -85,8 +87,8 @@ class Residual(Sequential):
         y, saved = super().forward(params, x, training)
         if self.shortcut:
             x, saved["shortcut"] = self.forward_child("shortcut", params, x, training)
-        check_addable(x.shape, y.shape)
-        return x + y, saved
+        check_addable(values_of(x).shape, values_of(y).shape)
+        return padded_like(y, values_of(x) + values_of(y)), saved
 
     def backward(self, params: Params, saved: Any, dy: Value) -> tuple[Params, Value]:
         """Both paths get dy, and their dx add up."""
@@ -140,6 +142,8 @@ class Parallel(NamedLayers):
 def merge_forward(ys: tuple[Value, ...], merge: str | None) -> Value:
     if merge is None:
         return ys
+    if any(map(is_padded, ys)):
+        return padded_like(ys[0], merge_forward(tuple(map(values_of, ys)), merge))
     if len({y.shape[:-1] if merge == "concat" else y.shape for y in ys}) > 1:
         raise ShapeError(f"cannot {merge} branches of shapes {', '.join(str(y.shape) for y in ys)}")
     if merge == "concat":
@@ -149,6 +153,9 @@ def merge_forward(ys: tuple[Value, ...], merge: str | None) -> Value:
 
 def merge_backward(ys: tuple[Value, ...], dy: Value, merge: str | None) -> list[Value]:
     """A branch gets its own columns of dy; or dy; or dy times the other branches."""
+    if merge and any(map(is_padded, ys)):
+        shares = merge_backward(tuple(map(values_of, ys)), values_of(dy), merge)
+        return list(map(gradient_for, ys, shares))
     if merge == "concat":
         return jnp.split(dy, list(itertools.accumulate(y.shape[-1] for y in ys[:-1])), -1)
     if merge == "multiply":
@@ -161,6 +168,8 @@ class Select(Layer):
     """y = x[key], of a dict or a tuple of inputs."""
 
     key: str | int
+
+    reads_lengths = True
 
     def forward(self, params: Params, x: Value) -> tuple[Value, Value]:
         if not isinstance(x, dict | tuple):

@@ -4,14 +4,15 @@ import copy
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 from jax import Array
 
 from jnn.core import trees
-from jnn.core.arrays import Shape, Value, as_value, has_gradient
-from jnn.core.errors import scope
+from jnn.core.arrays import Shape, Value, as_value, has_gradient, is_float
+from jnn.core.errors import ShapeError, scope
+from jnn.core.padding import blanked, gradient_for, is_padded, padded_like
 from jnn.core.subclasses import adopt
 from jnn.core.trees import Params
 
@@ -50,6 +51,8 @@ class Layer:
     It gives inputs (N, T, C) and cotangents (N, T, F), where dW = Σ inputsᵀ cotangents and
     db = Σ cotangents. T counts the pixels, tokens or time steps at which the weight is used.
     """
+    stepwise: ClassVar[bool] = False
+    """Whether zeros after the end of a sequence change none of the outputs before it."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -65,9 +68,9 @@ class Layer:
 
     def backward(self, params: Params, saved: Any, dy: Value, /) -> tuple[Params, Value]:
         """Return the gradients of the parameters and of the input. By default, autodiff's."""
-        from jnn.core.autodiff import backward
+        from jnn.core import autodiff
 
-        return backward(self, params, saved, dy)
+        return autodiff.backward(self, params, saved, dy)
 
     def running(self, params: Params, saved: Any) -> Params:
         """Return this layer's own statistics after the batch that gave ``saved``."""
@@ -94,6 +97,15 @@ class Layer:
     def mixes_rows(self) -> bool:
         """Whether, in training, one row's output depends on the other rows."""
         return any(child.mixes_rows for child in self.children().values())
+
+    @property
+    def reads_lengths(self) -> bool:
+        """Whether `forward` takes padded sequences as they are: see `jnn.pad`."""
+        return bool(self.children())
+
+    def lengths_after(self, lengths: Array, shape: Shape) -> Array:
+        """The lengths that a `stepwise` layer makes of these, in values of ``shape``."""
+        return lengths
 
     # Containers. Names, shapes, statistics, traces, rules and files all follow from the first two.
 
@@ -139,7 +151,7 @@ class Layer:
         own = params.get(name, {})
         if has_gradient(dy):
             with scope(name):
-                dparams, dx = self.children()[name].backward(own, saved, dy)
+                dparams, dx = backward(self.children()[name], own, saved, dy)
         else:
             dparams, dx = trees.zeros_like(own), None
         return {name: dparams} if dparams or name in params else {}, dx
@@ -158,10 +170,37 @@ class Layer:
         return change(path, self.with_children(new) if new else self)
 
 
+class _Stepwise(NamedTuple):
+    """What a layer saved, between the padded sequences that it got and gave."""
+
+    x: Value
+    saved: Any
+    y: Value
+
+
 def forward(layer: Layer, params: Params, x: Value, training: Training | None) -> tuple[Value, Any]:
-    """Call any layer's forward, with the mode if it takes one."""
+    """Call any layer's forward: with the mode if it takes one, and with no padding in its sight."""
     mode = (training,) if layer.modal else ()
-    return layer.forward(params, x, *mode)
+    if not is_padded(x) or (layer.reads_lengths and not layer.stepwise):
+        return layer.forward(params, x, *mode)
+    if not layer.stepwise:
+        raise ShapeError(
+            "padding would change what this layer computes. The manual lists the layers that take "
+            "padded sequences; your own sets stepwise or reads_lengths"
+        )
+    values, saved = layer.forward(
+        params, blanked(x) if is_float(x["values"]) else x["values"], *mode
+    )
+    y = {"values": values, "lengths": layer.lengths_after(x["lengths"], x["values"].shape)}
+    return padded_like(y, blanked(y)), _Stepwise(x, saved, y)
+
+
+def backward(layer: Layer, params: Params, saved: Any, dy: Value) -> tuple[Params, Value]:
+    """Go back through `forward`."""
+    if not isinstance(saved, _Stepwise):
+        return layer.backward(params, saved, dy)
+    dparams, dx = layer.backward(params, saved.saved, blanked(saved.y, dy["values"]))
+    return dparams, None if dx is None else gradient_for(saved.x, blanked(saved.x, dx))
 
 
 def key_of(key: Array, path: str) -> Array:

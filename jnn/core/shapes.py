@@ -115,7 +115,7 @@ class _Probe(Wrapper):
         return forward(self.layer, params, x, training)
 
     def apply(self, params: Params, x: Value, training: Any = None) -> Value:  # type: ignore[override]
-        return self.forward(params, x, training)[0]
+        return forward(self, params, x, training)[0]
 
 
 def parameter_shapes(model: Layer, shape: Any) -> Params:

@@ -14,8 +14,10 @@ def adopt(kind: Any, base: Any) -> None:
     if "__eq__" not in own:
         kind.__eq__ = lambda self, other: settings_of(self) == settings_of(other)
         kind.__hash__ = own.get("__hash__") or (lambda self: hash(settings_of(self)))
-    if ("forward" in own or "backward" in own) and "factors" not in own:
+    if ("forward" in own or "backward" in own) and "factors" not in own and not is_ours(kind):
         kind.factors = None  # those that it would inherit are of other mathematics
+    if "forward" in own and "stepwise" not in own and not is_ours(kind):
+        kind.stepwise = False
     if "forward" in own:
         takes_mode = list(inspect.signature(kind.forward).parameters)[-1:] == ["training"]
         if takes_mode and not kind.modal and "modal" not in own:

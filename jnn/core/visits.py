@@ -12,7 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from jnn.core import trees
 from jnn.core.arrays import Value
 from jnn.core.autodiff import uses_autodiff
-from jnn.core.layer import Layer, Training, forward
+from jnn.core.layer import Layer, Training, backward, forward
 from jnn.core.trees import Params
 from jnn.core.wrapper import Wrapper
 
@@ -58,7 +58,7 @@ class Pass:
     ) -> tuple[Params, list[Visit]]:
         """Take ``step`` at each layer. Returns the gradients, and the visits from last to first."""
         self.step, self._noted = step, []
-        grads, _ = self._model.backward(self.params, self._saved, doutputs)
+        grads, _ = backward(self._model, self.params, self._saved, doutputs)
         return grads, [visit for visit in self._noted if visit.dparams is not None]
 
     def places(self, visit: Visit) -> dict[str, str]:
@@ -110,5 +110,5 @@ class _Watched(Wrapper):
 
     def apply(self, params: Params, x: Value, training: Any = None, **options: Any) -> Any:
         if self.watcher.is_current and not options:
-            return self.forward(params, x, training)[0]
+            return forward(self, params, x, training)[0]
         return self.layer.apply(params, x, training, **options)

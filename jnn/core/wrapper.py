@@ -21,6 +21,9 @@ class Wrapper(Layer):
     factors = property(lambda self: self.layer.factors)
     kind = property(lambda self: self.layer.kind)
     mixes_rows = property(lambda self: self.layer.mixes_rows)
+    stepwise = property(lambda self: self.layer.stepwise)
+    reads_lengths = property(lambda self: self.layer.reads_lengths)
+    lengths_after = property(lambda self: self.layer.lengths_after)
 
     def __post_init__(self) -> None:
         vars(self)["name"] = self.name or self.layer.name

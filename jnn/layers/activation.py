@@ -107,6 +107,7 @@ def silu_backward(params: Params, saved: tuple[Array, Array], dy: Array) -> tupl
 class Sigmoid(Layer):
     """The logistic function."""
 
+    stepwise = True
     forward = staticmethod(sigmoid_forward)
     backward = staticmethod(sigmoid_backward)
 
@@ -115,6 +116,7 @@ class Sigmoid(Layer):
 class Tanh(Layer):
     """The hyperbolic tangent."""
 
+    stepwise = True
     forward = staticmethod(tanh_forward)
     backward = staticmethod(tanh_backward)
 
@@ -123,6 +125,7 @@ class Tanh(Layer):
 class ReLU(Layer):
     """The rectifier. Its slope at 0 is 0."""
 
+    stepwise = True
     forward = staticmethod(relu_forward)
     backward = staticmethod(relu_backward)
 
@@ -132,6 +135,8 @@ class GELU(Layer):
     """The Gaussian error linear unit: exact, or else GPT-2's ``approximate`` one."""
 
     approximate: bool = False
+
+    stepwise = True
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         return (tanh_gelu_forward if self.approximate else gelu_forward)(params, x)
@@ -144,6 +149,7 @@ class GELU(Layer):
 class SiLU(Layer):
     """The sigmoid linear unit, also called swish."""
 
+    stepwise = True
     forward = staticmethod(silu_forward)
     backward = staticmethod(silu_backward)
 
@@ -153,6 +159,8 @@ class LeakyReLU(Layer):
     """A rectifier with a small ``slope`` where x ≤ 0."""
 
     slope: float = 0.01
+
+    stepwise = True
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
         x = as_float(x)
@@ -167,6 +175,7 @@ class LeakyReLU(Layer):
 class Softmax(Layer):
     """Turn the last axis into probabilities."""
 
+    stepwise = True
     forward = staticmethod(softmax_forward)
     backward = staticmethod(softmax_backward)
 

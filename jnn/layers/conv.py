@@ -95,6 +95,11 @@ class _Kernels(Layer):
 
     linear = True
 
+    @property
+    def stepwise(self) -> bool:
+        """With a stride, "same" pads the start of a sequence by an amount that its length sets."""
+        return len(sizes(self.kernel, "")) == 1 and (self.padding != "same" or self.stride == (1,))
+
     def __post_init__(self) -> None:
         what = type(self).__name__
         positive(self.features, f"{what} features")
@@ -147,6 +152,9 @@ class Conv(_Kernels):
     def over(self, shape: Shape) -> Window:
         return Window.over(shape, self.kernel, self.stride, self.padding, self.dilation)
 
+    def lengths_after(self, lengths: Array, shape: Shape) -> Array:
+        return self.over(shape).places_in(lengths)
+
 
 @dataclass(frozen=True)
 class ConvTranspose(_Kernels):
@@ -156,7 +164,7 @@ class ConvTranspose(_Kernels):
     """
 
     def init(self, key: Array, shape: Shape) -> Params:
-        shape = *self._window(shape).size, self.features, shape[-1]
+        shape = *self.over(shape).size, self.features, shape[-1]
         params = init_weight_and_bias(key, shape, False, self.weight_init)
         return params | ({"bias": jnp.zeros(self.features)} if self.bias else {})
 
@@ -166,17 +174,21 @@ class ConvTranspose(_Kernels):
         if x.shape[-1:] != weight.shape[-1:]:
             raise ShapeError(f"expected {weight.shape[-1]} channels, got shape {x.shape}")
         x = as_float(x, weight.dtype)
-        y = _slid_back(x, weight, self._window(x.shape))
+        y = _slid_back(x, weight, self.over(x.shape))
         return y + spread(params["bias"], y) if "bias" in params else y, x
 
     def backward(self, params: Params, x: Array, dy: Array) -> tuple[Params, Array]:
         """dx is the convolution of dy, and dW is that convolution's, with x as its cotangent."""
-        window = self._window(x.shape)
+        window = self.over(x.shape)
         dparams = {"weight": _dweight(dy, x, window)}
         dparams |= {"bias": sum_leading(dy)} if "bias" in params else {}
         return dparams, _slid(dy, params["weight"], window)
 
-    def _window(self, shape: Shape) -> Window:
+    def lengths_after(self, lengths: Array, shape: Shape) -> Array:
+        window = self.over(shape)
+        return window.image[0] - (shape[-2] - lengths) * window.stride[0]
+
+    def over(self, shape: Shape) -> Window:
         """Over the output."""
         rank = len(kernel := sizes(self.kernel, ""))
         check_images(shape, rank)

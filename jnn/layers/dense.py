@@ -49,6 +49,7 @@ class Dense(Layer):
     bias: bool = True
     weight_init: Initializer | None = field(default=None, kw_only=True, repr=False)
 
+    stepwise = True
     linear = True
     forward = staticmethod(dense_forward)
     backward = staticmethod(dense_backward)
@@ -68,6 +69,7 @@ class Dense(Layer):
 class TransposedDense(Layer):
     """y = x Wᵀ, with the weight of another layer: see `jnn.Tied`."""
 
+    stepwise = True
     linear = True
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Array]:

@@ -34,6 +34,8 @@ class Dropout(Layer):
 
     rate: float
 
+    stepwise = True
+
     def __post_init__(self) -> None:
         if not 0 <= self.rate < 1:
             raise ValueError(f"Dropout rate must be at least 0 and below 1, got {self.rate!r}")

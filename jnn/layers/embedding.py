@@ -36,6 +36,7 @@ class Embedding(Layer):
     features: int
     weight_init: Initializer | None = field(default=None, kw_only=True, repr=False)
 
+    stepwise = True
     forward = staticmethod(embedding_forward)
     backward = staticmethod(embedding_backward)
 
@@ -59,6 +60,8 @@ class Positions(Layer):
     """Add a learned vector for each place in a sequence (..., T, C), of up to ``length`` steps."""
 
     length: int
+
+    stepwise = True
 
     def __post_init__(self) -> None:
         positive(self.length, "Positions length")

@@ -76,6 +76,8 @@ class LayerNorm(Layer):
 
     epsilon: float = 1e-5
 
+    stepwise = True
+
     def init(self, key: Array, shape: Shape) -> Params:
         return {"scale": jnp.ones(shape[-1]), "bias": jnp.zeros(shape[-1])}
 
@@ -155,6 +157,8 @@ class RMSNorm(Layer):
 
     epsilon: float = 1e-5
 
+    stepwise = True
+
     def init(self, key: Array, shape: Shape) -> Params:
         return {"scale": jnp.ones(shape[-1])}
 
@@ -180,6 +184,8 @@ class Standardise(Layer):
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
+
+    stepwise = True
 
     def forward(self, params: Params, x: Array) -> tuple[Array, None]:
         x = as_float(x)

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jnn.core.arrays import Shape, as_float, spread
+from jnn.core.arrays import Shape, Value, as_float, spread
+from jnn.core.errors import positive
 from jnn.core.layer import Layer
+from jnn.core.padding import blanked, gradient_for, is_padded, real_steps, values_of
 from jnn.core.trees import Params
 from jnn.layers.window import Padding, Size, Window, check_images, normal_padding, sizes
 
@@ -55,15 +57,18 @@ def avg_pool_backward(x: Array, dy: Array, window: Window) -> Array:
     return dy
 
 
-def global_avg_pool_forward(params: Params, x: Array) -> tuple[Array, Array]:
+def global_avg_pool_forward(params: Params, x: Array, axes: int = 2) -> tuple[Array, Array]:
     """y[c] = the mean of x[h, w, c] over h and w. Saves x, for its shape."""
-    check_images(x.shape)
-    return as_float(x).mean((-3, -2)), x
+    check_images(x.shape, axes)
+    return as_float(x).mean(tuple(range(-axes - 1, -1))), x
 
 
-def global_avg_pool_backward(params: Params, x: Array, dy: Array) -> tuple[Params, Array]:
+def global_avg_pool_backward(
+    params: Params, x: Array, dy: Array, axes: int = 2
+) -> tuple[Params, Array]:
     """dx[h, w, c] = dy[c] / (H W)."""
-    return {}, jnp.broadcast_to(dy[..., None, None, :] / (x.shape[-3] * x.shape[-2]), x.shape)
+    share = dy / math.prod(x.shape[-axes - 1 : -1])
+    return {}, jnp.broadcast_to(share[..., *[None] * axes, :], x.shape)
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,14 @@ class Pool(Layer):
     def over(self, shape: Shape) -> Window:
         return Window.over(shape, self.window, self.stride or self.window, self.padding)
 
+    @property
+    def stepwise(self) -> bool:
+        """A window that hung over a sequence's end would take the zeros there for values."""
+        return len(sizes(self.window, "")) == 1 and self.padding in ("valid", (0,))
+
+    def lengths_after(self, lengths: Array, shape: Shape) -> Array:
+        return self.over(shape).places_in(lengths)
+
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
@@ -131,14 +144,29 @@ class AvgPool(Pool):
 
 @dataclass(frozen=True)
 class GlobalAvgPool(Layer):
-    """Average each channel over the whole image: (..., H, W, C) to (..., C)."""
+    """Average each channel over the whole image: (..., H, W, C) to (..., C).
 
-    forward = staticmethod(global_avg_pool_forward)
-    backward = staticmethod(global_avg_pool_backward)
+    ``axes`` is 1 for sequences, and 3 for volumes.
+    """
 
-    def init(self, key: Array, shape: Shape) -> Params:
-        check_images(shape)
+    axes: int = 2
+
+    reads_lengths = property(lambda self: self.axes == 1)
+
+    def init(self, key: Array, shape: Any) -> Params:
+        check_images(values_of(shape), positive(self.axes, "GlobalAvgPool axes"))
         return {}
+
+    def forward(self, params: Params, x: Value) -> tuple[Array, Value]:
+        if not is_padded(x):
+            return global_avg_pool_forward(params, x, self.axes)
+        return as_float(blanked(x)).sum(-2) / x["lengths"][..., None].clip(1), x
+
+    def backward(self, params: Params, x: Value, dy: Array) -> tuple[Params, Value]:
+        if not is_padded(x):
+            return global_avg_pool_backward(params, x, dy, self.axes)
+        share = (dy / x["lengths"][..., None].clip(1))[..., None, :]
+        return {}, gradient_for(x, jnp.where(real_steps(x), share, 0))
 
 
 def averaged(sums: Array, window: Window) -> Array:

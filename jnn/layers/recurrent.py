@@ -4,7 +4,7 @@ A cell gets a = x Wₓ + bₓ and u = h Wₕ + bₕ, each with all the gates sid
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,21 @@ from jnn.core.arrays import Shape
 from jnn.core.errors import positive
 from jnn.core.layer import Layer, key_of
 from jnn.core.trees import Params
-from jnn.layers.dense import Dense
+from jnn.layers.dense import Dense, dense_forward
 from jnn.layers.window import check_images
 
 State = tuple[Array, ...]  # h, and then whatever else a cell carries
+
+
+class Cell(NamedTuple):
+    """One step's two functions, and how many vectors it has in a, in its state and in ``saved``."""
+
+    name: str
+    forward: Any
+    backward: Any
+    gates: int
+    states: int
+    saves: int
 
 
 def lstm_cell_forward(a: Array, u: Array, state: State) -> tuple[State, Any]:
@@ -56,6 +67,37 @@ def gru_cell_backward(saved: Any, dstate: State) -> tuple[Array, Array, State]:
     return da, du, (dh * z,)
 
 
+def recurrent_forward(a: Array, weight: Array, bias: Array, cell: Cell) -> tuple[Array, Any]:
+    """Run a cell from the first step to the last. Returns each h, and what the cell saved."""
+
+    def step(state: State, a: Array) -> tuple[State, Any]:
+        u, _ = dense_forward({"weight": weight, "bias": bias}, state[0])
+        state, saved = cell.forward(a, u, state)
+        return state, (state[0], jnp.concatenate(saved, -1))
+
+    start = (jnp.zeros_like(a[..., 0, : len(weight)]),) * cell.states
+    return _along_steps(step, start, a)
+
+
+def recurrent_backward(saved: Array, dy: Array, weight: Array, cell: Cell) -> tuple[Array, Any]:
+    """From the last step to the first. Returns each da, and each du unless that is the same."""
+
+    def step(dstate: State, own: tuple[Array, Array]) -> tuple[State, Any]:
+        saved, dy = own
+        dh = dstate[0] + dy  # h goes on to the next step, and is an output too
+        da, du, (dh, *others) = cell.backward(jnp.split(saved, cell.saves, -1), (dh, *dstate[1:]))
+        return (dh + du @ weight.T, *others), (da, None if du is da else du)
+
+    end = (jnp.zeros_like(dy[..., 0, :]),) * cell.states
+    return _along_steps(step, end, (saved, dy), reverse=True)
+
+
+def _along_steps(step: Any, state: State, arrays: Any, reverse: bool = False) -> Any:
+    by_step = jax.tree.map(lambda array: jnp.moveaxis(array, -2, 0), arrays)
+    _, results = lax.scan(step, state, by_step, reverse=reverse)
+    return jax.tree.map(lambda array: jnp.moveaxis(array, 0, -2), results)
+
+
 class _Hidden(Dense):
     linear = False  # no rule reaches inside the loop
 
@@ -70,13 +112,12 @@ class Recurrent(Layer):
 
     features: int
 
-    gates: ClassVar[int]
-    states: ClassVar[int]
-    cell_forward: ClassVar[Any]
-    cell_backward: ClassVar[Any]
+    stepwise = True
+    loop, loop_backward = staticmethod(recurrent_forward), staticmethod(recurrent_backward)
+    cell: ClassVar[Cell]
 
     def __post_init__(self) -> None:
-        width = self.gates * positive(self.features, f"{type(self).__name__} features")
+        width = self.cell.gates * positive(self.features, f"{type(self).__name__} features")
         vars(self).update(input=Dense(width), hidden=_Hidden(width))
 
     def init(self, key: Array, shape: Shape) -> Params:
@@ -85,32 +126,17 @@ class Recurrent(Layer):
         return {n: child.init(key_of(key, n), shapes[n]) for n, child in self.children().items()}
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
-        def step(state: State, a: Array) -> tuple[State, Any]:
-            u, of_product = self.forward_child("hidden", params, state[0], None)
-            new, of_cell = self.cell_forward(a, u, state)
-            return new, (state[0], new[0], (of_product, of_cell))
-
         a, of_input = self.forward_child("input", params, x, None)
-        start = (jnp.zeros_like(a[..., 0, : self.features]),) * self.states
-        _, (before, after, of_steps) = lax.scan(step, start, jnp.moveaxis(a, -2, 0))
+        h, of_cells = self.loop(a, params["hidden"]["weight"], params["hidden"]["bias"], self.cell)
+        before = jnp.concatenate([jnp.zeros_like(h[..., :1, :]), h[..., :-1, :]], -2)
         # For what it saves. Its output was made step by step, and XLA does not make it again.
-        _, of_hidden = self.forward_child("hidden", params, jnp.moveaxis(before, 0, -2), None)
-        return jnp.moveaxis(after, 0, -2), (of_input, of_hidden, of_steps)
+        _, of_hidden = self.forward_child("hidden", params, before, None)
+        return h, (of_input, of_cells, of_hidden)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        """From the last step to the first. Each h gets its own dy, and the next step's gradient."""
-
-        def step(dstate: State, own: Any) -> tuple[State, Any]:
-            dy, (of_product, of_cell) = own
-            da, du, (dh, *others) = self.cell_backward(of_cell, (dstate[0] + dy, *dstate[1:]))
-            _, through_u = self.backward_child("hidden", params, of_product, du)
-            return (dh + through_u, *others), (da, du)
-
-        of_input, of_hidden, of_steps = saved
-        end = (jnp.zeros_like(dy[..., 0, :]),) * self.states
-        _, by_step = lax.scan(step, end, (jnp.moveaxis(dy, -2, 0), of_steps), reverse=True)
-        da, du = jax.tree.map(lambda d: jnp.moveaxis(d, 0, -2), by_step)
-        dhidden, _ = self.backward_child("hidden", params, of_hidden, du)
+        of_input, of_cells, of_hidden = saved
+        da, du = self.loop_backward(of_cells, dy, params["hidden"]["weight"], self.cell)
+        dhidden, _ = self.backward_child("hidden", params, of_hidden, da if du is None else du)
         dinput, dx = self.backward_child("input", params, of_input, da)
         return dinput | dhidden, dx
 
@@ -118,12 +144,10 @@ class Recurrent(Layer):
 class LSTM(Recurrent):
     """Long short-term memory."""
 
-    gates, states = 4, 2
-    cell_forward, cell_backward = staticmethod(lstm_cell_forward), staticmethod(lstm_cell_backward)
+    cell = Cell("lstm", lstm_cell_forward, lstm_cell_backward, gates=4, states=2, saves=6)
 
 
 class GRU(Recurrent):
     """The gated recurrent unit."""
 
-    gates, states = 3, 1
-    cell_forward, cell_backward = staticmethod(gru_cell_forward), staticmethod(gru_cell_backward)
+    cell = Cell("gru", gru_cell_forward, gru_cell_backward, gates=3, states=1, saves=5)

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jnn.core.arrays import Shape, as_float
+from jnn.core.arrays import Shape, Value, as_float
 from jnn.core.errors import ShapeError, positive
 from jnn.core.layer import Layer
+from jnn.core.padding import gradient_for, is_padded, values_of
 from jnn.core.trees import Params
 from jnn.layers.window import Size, check_images, sizes
 
@@ -42,6 +44,8 @@ class Upsample(Layer):
 
     factor: Size
 
+    stepwise = property(lambda self: len(self.factor) == 1)
+
     def __post_init__(self) -> None:
         vars(self)["factor"] = sizes(self.factor, "Upsample factor")
 
@@ -60,18 +64,31 @@ class Upsample(Layer):
             dy = dy.reshape(*dy.shape[:axis], *copies, *dy.shape[axis + 1 :]).sum(axis + 1)
         return {}, dy
 
+    def lengths_after(self, lengths: Array, shape: Shape) -> Array:
+        return lengths * sizes(self.factor, "")[0]
+
 
 @dataclass(frozen=True)
 class Last(Layer):
-    """The last step of a sequence: (..., T, C) to (..., C)."""
+    """The last real step of a sequence: (..., T, C) to (..., C)."""
 
-    def init(self, key: Array, shape: Shape) -> Params:
-        check_images(shape, 1)
+    reads_lengths = True
+
+    def init(self, key: Array, shape: Any) -> Params:
+        check_images(values_of(shape), 1)
         return {}
 
-    def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
-        return x[..., -1, :], x
+    def forward(self, params: Params, x: Value) -> tuple[Array, Value]:
+        if not is_padded(x):
+            return x[..., -1, :], x
+        return jnp.where(_is_last(x), x["values"], 0).sum(-2), x
 
-    def backward(self, params: Params, x: Array, dy: Array) -> tuple[Params, Array]:
+    def backward(self, params: Params, x: Value, dy: Array) -> tuple[Params, Value]:
         """The last step gets dy, and the others nothing."""
-        return {}, jnp.zeros(x.shape, dy.dtype).at[..., -1, :].set(dy)
+        return {}, gradient_for(x, jnp.where(_is_last(x), dy[..., None, :], 0))
+
+
+def _is_last(x: Value) -> Array:
+    values = values_of(x)
+    ends = x["lengths"][..., None, None].astype("int32") if is_padded(x) else values.shape[-2]
+    return lax.broadcasted_iota("int32", values.shape, values.ndim - 2) == ends - 1

@@ -123,6 +123,10 @@ class Window(NamedTuple):
             image = found[-1].out
         return found
 
+    def places_in(self, lengths: Array) -> Array:
+        """How often a window with one axis fits in shorter sequences than the one it lies over."""
+        return jnp.maximum((lengths + sum(self.pads[0]) - self.span[0]) // self.stride[0] + 1, 0)
+
     def unfold(self, x: Array, padding: Any) -> Array:
         """The values in each window: (..., H, W, C) to (..., H', W', P, C)."""
         rank, lead = len(self.size), x.ndim - len(self.size) - 1

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jnn.backends.cpu import conv, dense, passes
+from jnn.backends.cpu import attention, conv, dense, passes, recurrent
 from jnn.backends.cpu.library import Declined
 from jnn.backends.plain import MatmulSettings
 
@@ -27,10 +27,15 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "matmul": dense.matmul,
     "tail_forward": passes.tail_forward,
     "tail_backward": passes.tail_backward,
+    "column_sums": passes.column_sums,
     "moments": passes.moments,
     "normalise": passes.normalise,
     "norm_sums": passes.norm_sums,
     "norm_dx": passes.norm_dx,
+    "heads_forward": attention.heads_forward,
+    "heads_backward": attention.heads_backward,
+    "recurrent_forward": recurrent.recurrent_forward,
+    "recurrent_backward": recurrent.recurrent_backward,
 }
 
 

@@ -6,7 +6,7 @@ import numba
 from llvmlite import binding
 from numba import types
 
-from jnn.backends.cpu import routines, runtime
+from jnn.backends.cpu import cells, routines, runtime
 from jnn.backends.cpu.vectors import Operand
 
 
@@ -16,7 +16,7 @@ def object_code(name: str, kinds: list[Any], symbol: str, target: Any) -> bytes:
     A routine finds its arguments behind that pointer. Each of ``kinds`` is None for a number, the
     arguments of an `Operand` as a tuple, or the value of a constant.
     """
-    function = getattr(routines, name, None) or getattr(runtime, name)
+    function = (vars(runtime) | vars(routines) | vars(cells))[name]
     signature = tuple(map(_type, kinds))
     options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     compiled = numba.njit(signature, error_model="numpy", **options)(function)
@@ -26,7 +26,7 @@ def object_code(name: str, kinds: list[Any], symbol: str, target: Any) -> bytes:
     # Numba's own first two arguments are for the result and for an exception. None is raised.
     count, lines = len(list(inner.arguments)) - 2, []
     for i in range(count):
-        if hasattr(routines, name):
+        if function.__module__ != runtime.__name__:
             lines += [
                 f"%at{i} = getelementptr i64, ptr %given, i64 {i}",
                 f"%word{i} = load i64, ptr %at{i}",

@@ -8,6 +8,7 @@ from jax import Array
 from jnn.backends.cpu import steps
 from jnn.backends.cpu.banded import Banded
 from jnn.backends.cpu.direct import Direct
+from jnn.backends.cpu.grouped import Depthwise, Grouped
 from jnn.backends.cpu.lines import Lines
 from jnn.backends.cpu.plan import Plan
 from jnn.backends.cpu.views import View
@@ -21,13 +22,17 @@ BLANK_WORK = 4
 
 def conv(x: Array, weight: Array, bias: Any, skip: Any, settings: ConvSettings) -> Any:
     plan, method, z_shape = _begin(x, weight, settings, "forward")
-    tail, images = settings.tail, plan.images(x)
+    tail, images = settings.tail, plan.images(x, weight.ndim - 2)
     skips, biases = plan.input(skip, z_shape), plan.input(bias, z_shape[-1:])
     prepared = method.prepare(_taps(plan, weight), biases)
     y, passed = steps.tail_outputs(plan, tail, z_shape)
     # The method may write y itself if it needs no margin. Only a product can end within a vector.
-    width = z_shape[-1] if type(method) is Direct else plan.whole(z_shape[-1])
-    in_place = (*method.extent, width)[:3] == z_shape[1:] and tail.pool is None and skip is None
+    width = z_shape[-1] if type(method) in (Direct, Grouped, Depthwise) else plan.whole(z_shape[-1])
+    in_place = (
+        (*method.extent, width)[: weight.ndim - 1] == z_shape[1:]
+        and tail.pool is None
+        and skip is None
+    )
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(images, skips, y, passed)
         own, relu = block.of(y), tail.relu and in_place
@@ -55,7 +60,7 @@ def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSetti
     plan, method, z_shape = _begin(x, weight, settings, "dx")
     weights = method.transposed_weights(_taps(plan, weight))
     gate, dys = steps.tail_inputs(plan, settings.tail, z_shape, passed, dy)
-    dx = plan.output((method.images, *x.shape[-3:]))
+    dx = plan.output((method.images, *x.shape[1 - weight.ndim :]))
     for block in plan.stage(method.images, method.block, method.work):
         block.fetch_next(gate, dys, dx)
         dz = steps.gradient(block, settings.tail, gate, dys, z_shape, method.extent)
@@ -66,14 +71,15 @@ def conv_dx(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSetti
 def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:
     """Each part adds up its own images, and the parts are then added in order."""
     plan, method, z_shape = _begin(x, weight, settings, "dW")
-    images, (channels, features) = plan.images(x), weight.shape[-2:]
+    *kernel, channels, features = weight.shape
+    images = plan.images(x, rank := len(kernel))
     gate, dys = steps.tail_inputs(plan, settings.tail, z_shape, passed, dy)
     dweight = plan.output(weight.shape).reshape(-1, channels, features)
     dbias = plan.output((1, features))
 
     stage = plan.stage(method.images, method.block, method.work)
     sums, all_sums = stage.sums(method.sums_shape)
-    columns, all_columns = stage.sums((*method.extent, plan.whole(features))[1:3])
+    columns, all_columns = stage.sums((*method.extent, plan.whole(features))[rank - 1 : rank + 1])
     for block in stage:
         block.fetch_next(gate, dys, images)
         dz = steps.gradient(block, settings.tail, gate, dys, z_shape, method.extent)
@@ -92,9 +98,11 @@ def conv_dparams(x: Array, weight: Array, passed: Any, dy: Array, settings: Conv
 def conv_image_dparams(
     x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings
 ) -> Any:
-    plan, method, z_shape = _begin(x[(0,) * (x.ndim - 3)], weight, settings, "dW")
-    z_shape = (count := math.prod(x.shape[:-3]), *z_shape[1:])
-    images, (channels, features) = plan.images(x), weight.shape[-2:]
+    *kernel, channels, features = weight.shape
+    lead = x.ndim - len(kernel) - 1
+    plan, method, z_shape = _begin(x[(0,) * lead], weight, settings, "dW")
+    z_shape = (count := math.prod(x.shape[:lead]), *z_shape[1:])
+    images = plan.images(x, len(kernel))
     gate, dys = steps.tail_inputs(plan, settings.tail, z_shape, passed, dy)
     dweight = plan.output((count, *weight.shape)).reshape(count, -1, channels, features)
     dbias = plan.output((count, features))
@@ -104,17 +112,25 @@ def conv_image_dparams(
         block.fill(sums)
         method.add_dparams(block, block.of(images), dz, sums, None)
         method.dweight(block, sums, block.of(dweight)[0])
-        block.run("total", dz[..., :features]("tttc"), None, block.of(dbias)())
+        block.run("total", dz[..., :features]("t" * len(kernel) + "tc"), None, block.of(dbias)())
     return plan.run()
 
 
 def methods(x: Array, weight: Array, settings: ConvSettings, result: str) -> list[Direct]:
     """Every way to compute the ``result``, which is "forward", "dW" or "dx", on a new plan."""
-    plan, (height, width, channels, features) = Plan(x.dtype), weight.shape
-    window = Window.over(x.shape, (height, width), settings.stride, settings.padding)
-    direct = Direct(plan, window, math.prod(x.shape[:-3]), channels, features)
-    if settings.exact_ties:
+    plan, (*kernel, channels, features) = Plan(x.dtype), weight.shape
+    window = Window.over(x.shape, tuple(kernel), *settings.geometry[:3])
+    direct = Direct(plan, window, math.prod(x.shape[: 1 - weight.ndim]), channels, features)
+    if settings.groups > 1:
+        is_depthwise = (channels, features) == (1, settings.groups)
+        return [
+            Depthwise(**vars(direct))
+            if is_depthwise
+            else Grouped(**vars(direct), groups=settings.groups)
+        ]
+    if settings.exact_ties or window.dilation != (1, 1):
         return [direct]
+    height, width = kernel
     taps = -(-height // window.stride[0])
     sides = range(taps + 1, len(POINTS) + 2) if taps > 1 else ()
 
@@ -125,7 +141,7 @@ def methods(x: Array, weight: Array, settings: ConvSettings, result: str) -> lis
     if height == width and window.stride == (1, 1):
         found += [Winograd(**vars(direct), side=side) for side in sides]
     fewest = plan.lanes // math.gcd(features, plan.lanes)  # the outputs that fill whole vectors
-    for cell in () if result == "dx" else {fewest, 2 * fewest} - {1}:
+    for cell in () if result == "dx" or window.out[1] == 1 else {fewest, 2 * fewest} - {1}:
         found += [
             Banded(**vars(direct), wide=wide) for wide in with_lines(Banded.problem(direct, cell))
         ]
@@ -143,7 +159,7 @@ def cheapest(x: Array, weight: Array, settings: ConvSettings, result: str) -> Di
 
 
 def _taps(plan: Plan, weight: Array) -> View:
-    return plan.input(weight, (math.prod(weight.shape[:2]), *weight.shape[2:]))
+    return plan.input(weight, (math.prod(weight.shape[:-2]), *weight.shape[-2:]))
 
 
 def _begin(

@@ -7,6 +7,8 @@ Indirect Convolution Algorithm, 2019.)
 import math
 from dataclasses import dataclass
 
+import numpy as np
+
 from jnn.backends.cpu.plan import Block, Plan
 from jnn.backends.cpu.steps import block_of, cropped, padded, product
 from jnn.backends.cpu.views import View
@@ -70,14 +72,14 @@ class Direct:
     ) -> View:
         """Write z, and return x with its padding."""
         x = self._padded(block, x)
-        product(block, self.windows(x)("rrrttt"), weights("tc"), z(), bias, relu=relu)
+        product(block, self.windows(x)(self._roles("r", "t")), weights("tc"), z(), bias, relu=relu)
         return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         """Add to the sums for dW, and to ``lines``, a line of dz whose own sum is db."""
-        product(block, self.windows(self._padded(block, x))("tttrrr"), dz("tttc"), sums(), add=True)
-        if lines:
-            block.run("total", dz("ttcc"), lines("cc"), lines("cc"))
+        windows = self.windows(self._padded(block, x))(self._roles("t", "r"))
+        product(block, windows, dz(self._roles("t") + "c"), sums(), add=True)
+        self._add_lines(block, dz, lines)
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         """Turn some channels' sums into their dW."""
@@ -85,17 +87,35 @@ class Direct:
 
     def transposed_weights(self, weight: View) -> View:
         """Prepare a weight (taps, C, F) for `dx`."""
-        return transposed(self.plan, weight.reshape(self.window.size[0], -1, self.features))
+        return transposed(self.plan, weight.reshape(math.prod(self._runs), -1, self.features))
 
     def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
         """Each output adds to its window, whose rows are each a run of pixels side by side."""
-        window = self.window
+        window, runs = self.window, self._runs
         with cropped(block, dx, (*window.reach, 0), window.before) as whole:
             block.fill(whole)
             # Down each column, so that one row of the product does not wait for the last one's sum.
-            out = self.windows(whole).transpose(0, 2, 1, 3, 4, 5)
-            dz = dz[..., : self.features].transpose(0, 2, 1, 3)
-            product(block, dz("rrrt"), weights("stc"), out("rrrscc"), add=True)
+            out, dz = (_by_columns(a, len(window.size)) for a in (self.windows(whole), dz))
+            weights, rows = weights.reshape(*runs, *weights.shape[1:]), self._roles("r")
+            for place in np.ndindex(runs[:-1]):
+                own = out[(slice(None),) * len(rows) + place]
+                target = own(f"{rows}s".ljust(len(own.shape), "c"))
+                a = dz[..., : self.features](f"{rows}t")
+                product(block, a, weights[place]("stc"), target, add=True)
+
+    @property
+    def _runs(self) -> tuple[int, ...]:
+        """The axes of the window that count its runs of pixels side by side."""
+        size = self.window.size
+        return size if self.window.dilation[-1] > 1 else size[:-1]
+
+    def _roles(self, pixels: str, window: str = "") -> str:
+        """A letter for the images' axis and each of the pixels', and one for each of a window's."""
+        return "".join(role * (len(self.window.size) + 1) for role in (pixels, window))
+
+    def _add_lines(self, block: Block, dz: View, lines: View | None) -> None:
+        if lines:
+            block.run("total", dz("t" * len(self.window.size) + "cc"), lines("cc"), lines("cc"))
 
     @property
     def _heaviness(self) -> int:
@@ -109,10 +129,16 @@ class Direct:
 
     def windows(self, x: View) -> View:
         """Of x with its padding."""
-        return x.windows(self.window.size, self.window.stride, self.window.out)
+        return x.windows(
+            self.window.size, self.window.stride, self.window.out, self.window.dilation
+        )
 
     def _padded(self, block: Block, x: View) -> View:
         return padded(block, x, (*self.window.reach, 0), self.window.before)
+
+
+def _by_columns(view: View, rank: int) -> View:
+    return view.transpose(0, *range(rank, 0, -1), *range(rank + 1, len(view.shape)))
 
 
 def widened(plan: Plan, matrix: View) -> View:

@@ -22,7 +22,7 @@ from jnn.files import cache_folder, write_atomically
 
 TARGET = "jnn_kernel"
 """The name by which XLA knows the handler."""
-SOURCES = "addresses", "compiler", "routines", "runtime", "structures", "tiles", "vectors"
+SOURCES = "addresses", "cells", "compiler", "routines", "runtime", "structures", "tiles", "vectors"
 C_FUNCTION = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
 _lock = threading.RLock()  # sweeps trace on several threads

@@ -13,6 +13,8 @@ from jnn.backends.plain import Tail
 
 PASS_WORK = 16
 """The time to bring one vector from memory and back, in multiplications."""
+FEWEST_VALUES = 40_000
+"""XLA goes through fewer as fast, and can fuse that with its neighbours."""
 
 
 def tail_forward(z: Array, skip: Any, tail: Tail) -> Any:
@@ -34,6 +36,21 @@ def tail_backward(passed: Any, dy: Array, settings: tuple[Tail, Shape]) -> Any:
     dz = plan.output(shape)
     for block in stage:
         steps.unfinish(block, tail, block.of(gate), block.of(dys), block.of(dz), is_zeroed=False)
+    return plan.run()
+
+
+def column_sums(x: Array, settings: None) -> Any:
+    if x.size < FEWEST_VALUES:
+        raise Declined
+    plan = Plan(x.dtype)
+    rows = plan.images(x, 0)
+    work = PASS_WORK * x.size / plan.lanes
+    stage = plan.stage(rows.shape[0], steps.block_of(plan, x.shape[-1:]) // 2 + 1, work)
+    sums, all_sums = stage.sums(x.shape[-1:])
+    for block in stage:
+        block.run("total", block.of(rows)("tc"), sums(), sums())
+    for block in plan.stage(1, 1, 0):
+        block.run("total", all_sums("tc"), None, plan.output(x.shape[-1:])())
     return plan.run()
 
 

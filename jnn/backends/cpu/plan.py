@@ -61,9 +61,10 @@ class Plan:
         self.inputs[number := self._next_buffer()] = array
         return View.of(number, array.dtype, shape)
 
-    def images(self, array: Array) -> View:
+    def images(self, array: Array, rank: int = 2) -> View:
         """An input, with its leading axes as one."""
-        return self.input(array, (math.prod(array.shape[:-3]), *array.shape[-3:]))
+        lead = array.ndim - rank - 1
+        return self.input(array, (math.prod(array.shape[:lead]), *array.shape[lead:]))
 
     def output(self, shape: Shape, dtype: Any = None) -> View:
         dtype = np.dtype(dtype or self.dtype)

@@ -33,10 +33,12 @@ def product(
     tiles: str,
     widest: int,
     panel: int,
+    by_column: bool,
 ) -> None:
     """out[r, c] = bias[c] + Σ_t a[r, t] b[t, c], where b is padded to whole vectors.
 
-    With ``add`` that is added to out, a row at a time, so rows may overlap.
+    With ``add`` that is added to out, a row at a time, so rows may overlap. With
+    ``by_column`` the first factor is a[r, t, c].
     Arithmetic leaves the memory idle, so meanwhile it fetches ``streams``: ``pace`` bytes for each
     term of each of a tile's vectors.
     """
@@ -60,7 +62,7 @@ def product(
                     else:
                         fetching += 1
                 tile = row, column, vectors, first, last, ahead, speed
-                row += product_tile(a, b, bias, out, tile, adding, rectify, tiles)
+                row += product_tile(a, b, bias, out, tile, adding, rectify, tiles, by_column)
         column += vectors * out.lanes
 
 

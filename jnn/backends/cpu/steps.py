@@ -28,8 +28,12 @@ def product(
     bias: View | None = None,
     add: bool = False,
     relu: bool = False,
+    by_column: bool = False,
 ) -> None:
-    """out = a b + bias, or out += that, for a (rows, terms) and b (even terms, whole vectors)."""
+    """out = a b + bias, or out += that, for a (rows, terms) and b (even terms, whole vectors).
+
+    With ``by_column`` each column has a matrix a of its own, and a is whole vectors wide too.
+    """
     plan, tiles = block.plan, block.plan.machine.tiles
     assert (len(a.rows), len(a.terms)) == (len(out.rows), len(b.terms))
     assert b.width >= plan.whole(out.width) and len(set(np.diff(b.terms))) <= 1
@@ -37,8 +41,9 @@ def product(
         "tiles": json.dumps(tiles),
         "widest": max(tiles),
         "panel": PANEL_BYTES // plan.machine.vector_bytes,
+        "by_column": by_column,
     }
-    operands = a, b, bias() if bias else None, out, block.streams
+    operands = a, b, bias("sc"[-len(bias.shape) :]) if bias else None, out, block.streams
     block.run("product", *operands, add, relu, block.pace, ragged=True, **constants)
 
 

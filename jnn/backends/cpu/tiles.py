@@ -33,7 +33,16 @@ def _operands(builder: Any, signature: Any, values: Any, count: int) -> list[Mem
 
 @intrinsic(prefer_literal=True)
 def product_tile(
-    typing: Any, a: Any, b: Any, bias: Any, out: Any, tile: Any, add: Any, relu: Any, tiles: Any
+    typing: Any,
+    a: Any,
+    b: Any,
+    bias: Any,
+    out: Any,
+    tile: Any,
+    add: Any,
+    relu: Any,
+    tiles: Any,
+    by_column: Any,
 ) -> Any:
     """Compute the part of the product that a `Tile` describes, and return its height.
 
@@ -56,7 +65,14 @@ def product_tile(
                     )
                     fits = builder.and_(fits, builder.select(tall, once, twice))
                 with builder.if_then(fits):
-                    _multiply(builder, (height, int(width)), operands, tile, *values[5:7])
+                    _multiply(
+                        builder,
+                        (height, int(width)),
+                        operands,
+                        tile,
+                        *values[5:7],
+                        by_column.literal_value,
+                    )
                     chosen.add_incoming(INT64(height), builder.block)
                     builder.branch(end)
         builder.unreachable()
@@ -64,11 +80,17 @@ def product_tile(
         return chosen
 
     words = types.UniTuple(types.int64, len(Tile._fields))
-    return types.int64(a, b, bias, out, words, types.boolean, types.boolean, tiles), emit
+    return types.int64(a, b, bias, out, words, types.boolean, types.boolean, tiles, by_column), emit
 
 
 def _multiply(
-    builder: Any, size: tuple[int, int], operands: list[Memory], tile: Tile, add: Any, relu: Any
+    builder: Any,
+    size: tuple[int, int],
+    operands: list[Memory],
+    tile: Tile,
+    add: Any,
+    relu: Any,
+    by_column: bool,
 ) -> None:
     (height, width), (a, b, bias, out) = size, operands
     row, column, _, first, last, ahead, pace = tile
@@ -95,8 +117,10 @@ def _multiply(
         builder.store(builder.add(fetched, pace), fetch_next)
         b_vectors = [b.load(b.moved(b_row, v * lanes)) for v in range(width)]
         for a_row, row_sums in zip(a_rows, sums, strict=True):
-            factor = splat(builder, builder.load(a.moved(a_row, a_term)), lanes)
-            for vector, total in zip(b_vectors, row_sums, strict=True):
+            address = a.moved(a_row, a_term)
+            factor = None if by_column else splat(builder, builder.load(address), lanes)
+            for vector, total, place in zip(b_vectors, row_sums, places, strict=True):
+                factor = a.load(a.moved(address, place)) if by_column else factor
                 term = builder.fmul(factor, vector, flags=FUSED)
                 builder.store(builder.fadd(builder.load(total), term, flags=FUSED), total)
         _prefetch(builder, fetched)

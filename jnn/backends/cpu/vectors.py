@@ -5,6 +5,7 @@ is the same with no term. Lanes past ``x.width`` are never written. Read, they h
 nothing may move from one lane to another.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -230,6 +231,33 @@ _define([operator.truediv], lambda b, x, y: b.fdiv(x, y))
 _define([operator.or_], lambda b, x, y: b.or_(x, y))
 _define([operator.and_], lambda b, x, y: b.and_(x, y))
 _define([operator.le], lambda b, x, y: b.fcmp_ordered("<=", x, y), "bool")
+
+
+@intrinsic
+def exp_parts(typing: Any, x: Vector) -> Any:
+    """Return 2ⁿ and p, where eˣ = 2ⁿ (1 + p), for x clamped to where eˣ is a normal number."""
+    facts, bits = np.finfo(x.element), ir.VectorType(ir.IntType(np.finfo(x.element).bits), x.lanes)
+    limit, rounder = (facts.maxexp - 2) * math.log(2), 1.5 * 2**facts.nmant
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        def fma(*factors: Any) -> Any:
+            a, b, c = (x.llvm([f] * x.lanes) if isinstance(f, float) else f for f in factors)
+            return builder.fadd(builder.fmul(a, b, flags=FUSED), c, flags=FUSED)
+
+        (value,) = values
+        for beyond, bound in (">", x.llvm([limit] * x.lanes)), ("<", x.llvm([-limit] * x.lanes)):
+            value = builder.select(builder.fcmp_ordered(beyond, value, bound), bound, value)
+        rounded = fma(value, 1 / math.log(2), rounder)  # which leaves n in its lowest bits
+        n = fma(rounded, 1.0, -rounder)
+        rest = fma(n, 0.693359375 - math.log(2), fma(n, -0.693359375, value))  # x - n log 2
+        series = 0.0  # Taylor's
+        for power in range(facts.precision * 2 // 3 + 2, 0, -1):
+            series = fma(series, rest, 1 / math.factorial(power))
+        exponent = builder.add(builder.bitcast(rounded, bits), bits([facts.maxexp - 1] * x.lanes))
+        scale = builder.bitcast(builder.shl(exponent, bits([facts.nmant] * x.lanes)), x.llvm)
+        return cgutils.pack_array(builder, [scale, builder.fmul(series, rest)])
+
+    return types.UniTuple(x, 2)(x), emit
 
 
 @intrinsic

@@ -46,12 +46,22 @@ class View:
     def broadcast(self, shape: Shape) -> "View":
         return replace(self, cells=np.broadcast_to(self.cells, shape))
 
-    def windows(self, size: Sequence[int], stride: Sequence[int], out: Sequence[int]) -> "View":
+    def windows(
+        self,
+        size: Sequence[int],
+        stride: Sequence[int],
+        out: Sequence[int],
+        dilation: Sequence[int] = (),
+    ) -> "View":
         """From images (..., *pixels, C) to the windows on them, (..., *out, *size, C)."""
-        cells = sliding_window_view(self.cells, tuple(size), tuple(range(-len(size) - 1, -1)))
+        dilation = dilation or [1] * len(size)
+        spans = [(k - 1) * d + 1 for k, d in zip(size, dilation, strict=True)]
+        cells = sliding_window_view(self.cells, tuple(spans), tuple(range(-len(size) - 1, -1)))
         places = (slice(0, m * step, step) for m, step in zip(out, stride, strict=True))
         cells = np.moveaxis(cells, -len(size) - 1, -1)
-        return replace(self, cells=cells)[..., *places, *[slice(None)] * (len(size) + 1)]
+        return replace(self, cells=cells)[
+            ..., *places, *(slice(None, None, d) for d in dilation), :
+        ]
 
     def __call__(self, roles: str = "") -> "Operand":
         """Say what each axis is to a routine, by a letter for each.
