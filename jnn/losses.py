@@ -1,8 +1,9 @@
 """Losses: a value for each example, with its hand-coded gradient beneath it."""
 
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,16 @@ from jax import Array, lax
 
 from jnn.core.arrays import Value, as_float, as_value, count_rows, gradient_like, scale_rows
 from jnn.core.autodiff import pull_back
+from jnn.core.padding import gradient_for, values_of
+from jnn.targets import (
+    are_labels,
+    check_distributions,
+    check_labels,
+    check_probabilities,
+    counted,
+    is_class,
+    targets_like,
+)
 
 
 @dataclass(frozen=True, init=False)
@@ -61,132 +72,114 @@ def as_targets(targets: Any) -> Value:
     return as_value(targets, lambda a: a if isinstance(a, Array) else np.asarray(a))
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _mean(loss: Loss, outputs: Value, targets: Value) -> Array:
-    return loss.value(outputs, targets).mean()
+    values = loss.value(outputs, targets)
+    return (values * shares_of(values, row_weights(loss, outputs, targets))).sum()
 
 
 @_mean.defjvp
 def _mean_slope(loss: Loss, point: Any, direction: Any) -> tuple[Array, Array]:
-    values, doutputs = loss.value(*point), gradient_like(loss.gradient(*point), point[0])
+    values = loss.value(*point)
+    shares = shares_of(values, row_weights(loss, *point))
+    doutputs = gradient_like(loss.gradient(point[0], point[1], shares), point[0])
     slopes = jax.tree.map(lambda d, step: (d * step).sum(), doutputs, direction[0])
-    return values.mean(), jnp.asarray(sum(jax.tree.leaves(slopes)) / len(values), values.dtype)
+    return (values * shares).sum(), jnp.asarray(sum(jax.tree.leaves(slopes)), values.dtype)
 
 
-def cross_entropy_value(logits: Array, targets: Array) -> Array:
+def shares_of(losses: Array, *weights: Array | None) -> Array:
+    """Each row's part in the mean. They add up to 1, unless no row has any weight."""
+    given = [weight.astype(losses.dtype) for weight in weights if weight is not None]
+    if not given:
+        return jnp.full(len(losses), 1 / max(len(losses), 1), losses.dtype)
+    weight = functools.reduce(jnp.multiply, given)
+    return weight / jnp.where(weight.sum() > 0, weight.sum(), 1)
+
+
+def cross_entropy_value(outputs: Value, y: Value) -> Array:
     """-Σ t log softmax(z) over the last axis; the mean of that over any axes in between."""
-    t, log_p = targets_like(logits, targets), _log_softmax(logits)
-    return -_per_example(t * jnp.where(t == 0, 0, log_p)) / _positions(logits)
+    z, targets, counts = _aligned(outputs, y)
+    shifted, _, total = _softmax_parts(z)
+    if are_labels(targets.shape, z.shape):
+        labels = jnp.where(
+            is_class(targets, z), targets.reshape(total.shape).astype("i4"), z.shape[-1]
+        )
+        terms = jnp.log(total) - jnp.take_along_axis(shifted, labels, -1, mode="fill")
+    else:
+        t = targets_like(z, targets)
+        terms = t * jnp.where(t == 0, 0, jnp.log(total) - shifted)
+    return _per_example(terms, counts) / _positions(z, counts)
 
 
-def cross_entropy_gradient(logits: Array, targets: Array) -> Array:
+def cross_entropy_gradient(outputs: Value, y: Value) -> Value:
     """softmax(z) Σ t - t."""
-    t, p = targets_like(logits, targets), jnp.exp(_log_softmax(logits))
-    if are_labels(targets.shape, logits.shape):
-        return (p - t) / _positions(logits)
-    return (p * t.sum(-1, keepdims=True) - t) / _positions(logits)
+    z, targets, counts = _aligned(outputs, y)
+    t, (_, e, total) = targets_like(z, targets), _softmax_parts(z)
+    mass = 1 if are_labels(targets.shape, z.shape) else t.sum(-1, keepdims=True)
+    dz = _where_counted(e * (mass / total) - t, counts)
+    return gradient_for(outputs, scale_rows(dz, 1 / _positions(z, counts)) if z.ndim > 2 else dz)
 
 
-def binary_cross_entropy_value(logits: Array, targets: Array) -> Array:
+def binary_cross_entropy_value(outputs: Value, y: Value) -> Array:
     """Σ t softplus(-z) + (1 - t) softplus(z) over the outputs."""
-    t = targets_like(logits, targets)
-    miss = jnp.where(t == 0, 0, jnp.logaddexp(0, -logits))
-    false_alarm = jnp.where(t == 1, 0, jnp.logaddexp(0, logits))
-    return _per_example(t * miss + (1 - t) * false_alarm)
+    z, targets, counts = _aligned(outputs, y)
+    t = targets_like(z, targets)
+    miss = jnp.where(t == 0, 0, jnp.logaddexp(0, -z))
+    false_alarm = jnp.where(t == 1, 0, jnp.logaddexp(0, z))
+    return _per_example(t * miss + (1 - t) * false_alarm, counts)
 
 
-def binary_cross_entropy_gradient(logits: Array, targets: Array) -> Array:
+def binary_cross_entropy_gradient(outputs: Value, y: Value) -> Value:
     """sigmoid(z) - t."""
-    return lax.logistic(logits) - targets_like(logits, targets)
+    z, targets, counts = _aligned(outputs, y)
+    return gradient_for(outputs, _where_counted(lax.logistic(z) - targets_like(z, targets), counts))
 
 
-def squared_error_value(outputs: Array, targets: Array) -> Array:
+def squared_error_value(outputs: Value, y: Value) -> Array:
     """½ Σ (y - t)² over the outputs."""
-    return 0.5 * _per_example((outputs - targets_like(outputs, targets)) ** 2)
+    return 0.5 * _per_example(values_of(squared_error_gradient(outputs, y)) ** 2, None)
 
 
-def squared_error_gradient(outputs: Array, targets: Array) -> Array:
+def squared_error_gradient(outputs: Value, y: Value) -> Value:
     """y - t."""
-    return outputs - targets_like(outputs, targets)
+    z, targets, counts = _aligned(outputs, y)
+    return gradient_for(outputs, _where_counted(z - targets_like(z, targets), counts))
 
 
-def are_labels(targets: tuple[int, ...], outputs: tuple[int, ...]) -> bool:
-    """Whether targets of this shape are class numbers. Raises if they fit in no way.
-
-    Targets are never broadcast: they are one for each output, or one label for each last axis.
-    """
-    if targets == outputs or (*targets, 1) == outputs:
-        return False
-    if outputs[:-1] in (targets, targets[:-1]) and np.prod(targets) == np.prod(outputs[:-1]):
-        return True
-    raise ValueError(
-        f"targets of shape {targets} do not fit outputs of shape {outputs}: give an integer label "
-        f"for each row, {outputs[:-1]}, or a value for each output, {outputs}"
-    )
-
-
-def _check_labels(targets: np.ndarray, outputs: tuple[int, ...]) -> None:
-    if not isinstance(targets, np.ndarray) or {*map(type, outputs)} != {int}:
-        raise ValueError(
-            "this loss compares one array of outputs with one of targets. For any other "
-            "arrangement, give your own jnn.Loss(value)"
-        )
-    if are_labels(targets.shape, outputs):
-        wrong = (targets < 0) | (targets >= outputs[-1]) | (targets != np.floor(targets))
-        advice = f"the model has {outputs[-1]} outputs, so labels are whole numbers from 0 to "
-        _refuse(wrong, targets, f"{advice}{outputs[-1] - 1}")
-
-
-def _check_probabilities(targets: np.ndarray, outputs: tuple[int, ...]) -> None:
-    _check_labels(targets, outputs)
-    if not are_labels(targets.shape, outputs):
-        _refuse((targets < 0) | (targets > 1), targets, "probabilities lie between 0 and 1")
-
-
-def _check_distributions(targets: np.ndarray, outputs: tuple[int, ...]) -> None:
-    if isinstance(outputs, tuple) and outputs[-1] == 1:
-        raise ValueError(
-            "cross_entropy needs an output for each class, and the model has one. "
-            "Use binary_cross_entropy, with Sigmoid in place of any Softmax; or squared_error"
-        )
-    _check_probabilities(targets, outputs)
-    if not are_labels(targets.shape, outputs):
-        sums = targets.sum(-1, dtype=np.float64)
-        _refuse(abs(sums - 1) > 0.02, sums, "that is the sum of its probabilities, which must be 1")
-
-
-cross_entropy = Loss(cross_entropy_value, cross_entropy_gradient, _check_distributions)
+cross_entropy = Loss(cross_entropy_value, cross_entropy_gradient, check_distributions)
 binary_cross_entropy = Loss(
-    binary_cross_entropy_value, binary_cross_entropy_gradient, _check_probabilities
+    binary_cross_entropy_value, binary_cross_entropy_gradient, check_probabilities
 )
-squared_error = Loss(squared_error_value, squared_error_gradient, _check_labels)
+squared_error = Loss(squared_error_value, squared_error_gradient, check_labels)
 
 
-def _refuse(wrong: np.ndarray, targets: np.ndarray, reason: str) -> None:
-    if wrong.any():
-        place = tuple(np.argwhere(wrong)[0])
-        raise ValueError(f"row {place[0]} has the target {targets[place]:g}: {reason}")
+def row_weights(loss: Loss, outputs: Value, y: Value) -> Array | None:
+    """A row's cross-entropy is a mean over its tokens, so it counts as often as it has them."""
+    if loss != cross_entropy or (counts := counted(outputs, y)) is None:
+        return None
+    return _per_example(counts.astype(values_of(outputs).dtype), None)
 
 
-def targets_like(outputs: Array, targets: Array) -> Array:
-    """A target for each output. Compiled code cannot raise, so a label that is no class is NaN."""
-    if not are_labels(targets.shape, outputs.shape):
-        return targets.reshape(outputs.shape).astype(outputs.dtype)
-    given = targets.reshape(*outputs.shape[:-1], 1)
-    labels = given.astype(jnp.int32)
-    valid = (labels >= 0) & (labels < outputs.shape[-1]) & (labels.astype(given.dtype) == given)
-    hot = labels == lax.broadcasted_iota(jnp.int32, outputs.shape, outputs.ndim - 1)
-    return jnp.where(valid, hot.astype(outputs.dtype), jnp.nan)
+def _aligned(outputs: Value, y: Value) -> tuple[Array, Array, Array | None]:
+    return values_of(outputs), values_of(y), counted(outputs, y)
 
 
-def _log_softmax(logits: Array) -> Array:
-    shifted = logits - lax.stop_gradient(logits.max(-1, keepdims=True))
-    return shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+def _softmax_parts(z: Array) -> tuple[Array, Array, Array]:
+    """z less its largest, the exponential of that, and the sum of those."""
+    shifted = z - lax.stop_gradient(z.max(-1, keepdims=True))
+    return shifted, (e := jnp.exp(shifted)), e.sum(-1, keepdims=True)
 
 
-def _per_example(values: Array) -> Array:
-    return values.sum(tuple(range(1, values.ndim)))
+def _where_counted(values: Array, counts: Array | None) -> Array:
+    return values if counts is None else jnp.where(counts, values, 0)
 
 
-def _positions(logits: Array) -> int:
-    return int(np.prod(logits.shape[1:-1]))
+def _per_example(values: Array, counts: Array | None) -> Array:
+    return _where_counted(values, counts).sum(tuple(range(1, values.ndim)))
+
+
+def _positions(z: Array, counts: Array | None) -> Array:
+    """How many count in each row, or 1 if none does."""
+    if counts is None:
+        return jnp.full(len(z), math.prod(z.shape[1:-1]), z.dtype)
+    return jnp.maximum(_per_example(counts.astype(z.dtype), None), 1)

@@ -228,7 +228,7 @@ _MOBILE = [(32, 64, 1), (64, 128, 2), (128, 128, 1), (128, 256, 2), (256, 256, 1
 _SEPARABLE = [layer for sizes in _MOBILE for layer in _separable(*sizes)]
 _SIGNAL = [layer for f, k in ((32, 7), (64, 5), (128, 3)) for layer in (same(f, k), RELU, POOL)]
 FAMILIES = {
-    "resnet-20": Case([*_normed(16), RELU, *_RESNET, MEAN, *head(10)], 128, _COLOUR, 1024),
+    "resnet-20": Case([*_normed(16), RELU, *_RESNET, MEAN, *head(10)], 128, _COLOUR, 1536),
     "separable": Case([*_normed(32), RELU, *_SEPARABLE, MEAN, *head(10)], 64, _COLOUR, 512),
     "u-net": Case([*_u(16, 3), conv(10, 1)], 16, _LARGE, 256, adam=True, labels=(64, 64)),
     "signal": Case([*_SIGNAL, MEAN, *head(10)], 64, (512, 6), 2048),

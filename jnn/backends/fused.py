@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jnn.backends import plain
-from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
+from jnn.backends.columns import OnColumn, as_column
+from jnn.backends.plain import SKIP, ConvSettings, MatmulSettings, Tail
 from jnn.backends.seam import with_kernel
 from jnn.core import trees
 from jnn.core.arrays import (
@@ -23,7 +24,7 @@ from jnn.core.arrays import (
     widened,
 )
 from jnn.core.containers import Residual, Sequential, check_addable
-from jnn.core.layer import Layer, Training, changed, forward
+from jnn.core.layer import Layer, Training
 from jnn.core.padding import gradient_for, is_padded, values_of
 from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
 from jnn.layers.attention import Attention, heads_backward, heads_forward
@@ -35,19 +36,15 @@ from jnn.layers.recurrent import Recurrent, recurrent_backward, recurrent_forwar
 from jnn.layers.window import check_images
 
 conv, conv_dx = with_kernel(plain.conv, shared=(1, 2)), with_kernel(plain.conv_dx, shared=(1,))
-conv_dparams = with_kernel(plain.conv_dparams, shared=(1,), sums=True)
+conv_dparams = with_kernel(plain.conv_dparams, shared=(1,), sums=0)
 conv_image_dparams = with_kernel(plain.conv_image_dparams, shared=(1,))
 matmul = with_kernel(plain.matmul, shared=(1, 2), rank=1)
-matmul_over_rows = with_kernel(plain.matmul, sums=True, rank=1)
+matmul_over_rows = with_kernel(plain.matmul, sums=0, rank=1)
 tail_forward, tail_backward = with_kernel(plain.tail_forward), with_kernel(plain.tail_backward)
 moments, normalise = with_kernel(plain.moments), with_kernel(plain.normalise, shared=(1, 2, 3))
-norm_sums = with_kernel(plain.norm_sums, shared=(1,), sums=True)
+norm_sums = with_kernel(plain.norm_sums, shared=(1,), sums=0)
 norm_dx = with_kernel(plain.norm_dx, shared=(1, 2))
-column_sums = with_kernel(plain.column_sums, sums=True, rank=1)
-
-SKIP = "(skip)"
-"""A `FusedResidual` hands the shortcut to its last layer under this key among the parameters, and
-takes its gradient from under the same key."""
+column_sums = with_kernel(plain.column_sums, sums=0, rank=1)
 
 
 @dataclass(frozen=True)
@@ -133,7 +130,7 @@ class FusedConv(Fused):
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         passed, _, x = saved
         arguments = x, params["weight"], passed, dy, self.settings(params, tail)
-        return _named(*conv_dparams(*arguments)), conv_dx(*arguments)
+        return named(*conv_dparams(*arguments)), conv_dx(*arguments)
 
     def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
         """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
@@ -141,7 +138,7 @@ class FusedConv(Fused):
         each = conv_image_dparams(x, params["weight"], passed, dy, self.settings(params, self.tail))
         return {
             name: d.sum(tuple(range(x.ndim - params["weight"].ndim + 1)))
-            for name, d in _named(*each).items()
+            for name, d in named(*each).items()
         }
 
     def settings(self, params: Params, tail: Tail) -> ConvSettings:
@@ -166,7 +163,7 @@ class FusedTranspose(Fused):
         x, dz, weight = saved[-1], self.dz(saved, dy), params["weight"]
         dweight, _ = conv_dparams(dz, weight, None, x, self.settings)
         dx, _ = conv(dz, weight, None, None, self.settings)
-        return _named(dweight, column_sums(dz, None) if "bias" in params else None), dx
+        return named(dweight, column_sums(dz, None) if "bias" in params else None), dx
 
     @property
     def settings(self) -> ConvSettings:
@@ -191,7 +188,7 @@ class FusedDense(Fused):
         x, dz = saved[-1], self.dz(saved, dy)
         dweight = matmul_over_rows(_matrix(x), _matrix(dz), None, MatmulSettings(transpose_a=True))
         dx = matmul(dz, params["weight"], None, MatmulSettings(transpose_b=True))
-        return _named(dweight, column_sums(dz, None) if "bias" in params else None), dx
+        return named(dweight, column_sums(dz, None) if "bias" in params else None), dx
 
 
 class FusedNorm(Fused):
@@ -208,12 +205,15 @@ class FusedNorm(Fused):
         if x.ndim < 4 or x.size == x.shape[-1]:
             z, own = self.layer.forward(params, x, training)
             return self._saving(tail_forward(z, skip, self.tail), x.shape, own)
+        return self._on_images(params, x, None, skip, training)
+
+    def _on_images(self, params: Params, x: Array, known: Any, skip: Any, training: Any) -> Any:
         wide = widened(checked(params, x))
         if training is None:
             running = lax.stop_gradient(params[RUNNING])
             mean, var = (running[name].astype(wide.dtype) for name in ("mean", "var"))
         else:  # the variance within the images, and that between them
-            means, variances = moments(wide, None)
+            means, variances = known or moments(wide, None)
             mean = sum_leading(means) / math.prod(x.shape[:-3])
             between = (means - spread(mean, means)) ** 2
             var = sum_leading(variances + between) / math.prod(x.shape[:-3])
@@ -233,89 +233,38 @@ class FusedNorm(Fused):
 
     def dz(self, saved: Any, dy: Array) -> Array:
         if dy.ndim == 3 and self.tail.pool is None:
-            return super().dz(saved, _as_column(dy)).squeeze(-2)
+            return super().dz(saved, as_column(dy)).squeeze(-2)
         return super().dz(saved, dy)
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
-        passed, _, (x, r, mean, _, training) = saved
+        passed, _, (x, _, mean, _, _) = saved
         if x.ndim < 4 or x.size == x.shape[-1]:
             return self.layer.backward(
                 params, saved[-1], tail_backward(passed, dy, (tail, x.shape))
             )
         wide = dy.astype(x.dtype)
-        dbias, weighted = norm_sums(x, mean, passed, wide, tail)
+        dparams, factors = self._from_sums(params, saved, *norm_sums(x, mean, passed, wide, tail))
+        return dparams, norm_dx(*factors, passed, wide, tail).astype(dy.dtype)
+
+    def _from_sums(self, params: Params, saved: Any, dbias: Array, weighted: Array) -> Any:
+        """Return the parameters' gradients, and the first arguments of `norm_dx`."""
+        x, r, mean, _, training = saved[-1]
         dscale = weighted * r
         share = 0 if training is None else len(r) / x.size
         shift, slope = (
             jnp.broadcast_to(share * each, (*x.shape[:-3], len(r))) for each in (dbias, dscale * r)
         )
-        dx = norm_dx(x, mean, params["scale"].astype(r.dtype) * r, shift, slope, passed, wide, tail)
         dparams = {"scale": dscale, "bias": dbias, RUNNING: zeros_like(params[RUNNING])}
-        return cast_like(dparams, params), dx.astype(dy.dtype)
+        return cast_like(dparams, params), (
+            x,
+            mean,
+            params["scale"].astype(r.dtype) * r,
+            shift,
+            slope,
+        )
 
     def running(self, params: Params, saved: Any) -> Params:
         return self.layer.running(params, saved[-1])
-
-
-@dataclass(frozen=True)
-class OnColumn(Layer):
-    """A fused layer for sequences, which runs as its twin for images that are one pixel wide."""
-
-    fused: Any
-
-    linear, modal = (
-        property(lambda self: self.fused.linear),
-        property(lambda self: self.fused.modal),
-    )
-    stepwise = property(lambda self: self.fused.stepwise)
-    lengths_after = property(lambda self: self.fused.lengths_after)
-    mixes_rows = property(lambda self: self.fused.mixes_rows)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("fused", "unfused", "example_grads") or name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self.fused, name)
-
-    def children(self) -> dict[str, Layer]:
-        return {}
-
-    def forward(
-        self, params: Params, x: Array, training: Training | None = None
-    ) -> tuple[Array, Any]:
-        y, saved = forward(self.twin, _each_array(_as_column, params), _as_column(x), training)
-        return y.squeeze(-2), saved
-
-    def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        dparams, dx = self.twin.backward(_each_array(_as_column, params), saved, _as_column(dy))
-        return _each_array(lambda a, axis: a.squeeze(axis), dparams), dx.squeeze(-2)
-
-    def running(self, params: Params, saved: Any) -> Params:
-        return self.twin.running(params, saved)
-
-    @property
-    def factors(self) -> Any:
-        own = self.twin.factors
-        return own and (lambda saved, dy: own(saved, _as_column(dy)))
-
-    @property
-    def twin(self) -> Any:
-        def widen(layer: Any) -> Any:
-            added = {"kernel": 1, "window": 1, "stride": 1, "dilation": 1, "padding": 0}
-            own = {k: v for k, v in vars(layer).items() if k in added and isinstance(v, tuple)}
-            return changed(layer, **{name: (*value, added[name]) for name, value in own.items()})
-
-        layer, tail = self.fused.layer, self.fused.tail
-        tail = tail._replace(pool=tail.pool and widen(tail.pool))
-        return changed(self.fused, layer=layer and widen(layer), tail=tail)
-
-
-def _as_column(array: Array, axis: int = -2) -> Array:
-    return jnp.expand_dims(array, axis)
-
-
-def _each_array(change: Any, params: Params) -> Params:
-    axes = {"weight": 1, SKIP: -2}
-    return params | {name: change(params[name], axes[name]) for name in axes.keys() & params.keys()}
 
 
 class FusedMean(GlobalAvgPool):
@@ -323,7 +272,7 @@ class FusedMean(GlobalAvgPool):
         if self.axes > 2 or is_padded(x):
             return super().forward(params, x)
         check_images(x.shape, self.axes)
-        return moments(as_float(x if self.axes == 2 else _as_column(x)), None)[0], x
+        return moments(as_float(x if self.axes == 2 else as_column(x)), None)[0], x
 
 
 class FusedAttention(Attention):
@@ -363,5 +312,5 @@ def _matrix(x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _named(dweight: Array, dbias: Array | None) -> Params:
+def named(dweight: Array, dbias: Array | None) -> Params:
     return {"weight": dweight} | ({} if dbias is None else {"bias": dbias})

@@ -3,12 +3,14 @@
 Only jnn's own classes are replaced: a subclass may have changed the mathematics.
 """
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any
 
 import jax
 
+from jnn.backends.columns import OnColumn
 from jnn.backends.fused import (
     Fused,
     FusedAttention,
@@ -19,13 +21,16 @@ from jnn.backends.fused import (
     FusedRecurrent,
     FusedResidual,
     FusedTranspose,
-    OnColumn,
 )
+from jnn.backends.gpu import with_vendors_attention
+from jnn.backends.joined import JoinedConv, JoinedNorm
 from jnn.backends.plain import MOST_POSITIONS, Tail
+from jnn.core.arrays import Value, is_float
 from jnn.core.containers import Residual, Sequential
 from jnn.core.layer import Layer, changed
 from jnn.core.reuse import is_ours
 from jnn.core.subclasses import computes_as
+from jnn.core.trees import Params
 from jnn.core.wrapper import Wrapper, unwrapped
 from jnn.layers.activation import ReLU
 from jnn.layers.attention import Attention
@@ -44,7 +49,7 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
     With ``forward_only`` the work that only a backward pass needs is left out.
     """
     if not on_cpu():
-        return model
+        return model.map(lambda path, layer: with_vendors_attention(layer))
     layers = [unwrapped(layer) for _, layer in model.walk()]
     exact_ties |= any(isinstance(layer, MaxPool) and layer.ties == "all" for layer in layers)
     has_conv, empty = any(type(layer) is Conv for layer in layers), Tail(forward_only=forward_only)
@@ -59,7 +64,8 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
         if type(layer) is Attention:
             return changed(FusedAttention(layer.heads), **vars(layer))
         if type(layer) in (LSTM, GRU):
-            return changed(FusedRecurrent.__new__(FusedRecurrent), **vars(layer), cell=layer.cell)
+            cell = layer.cell._replace(saves=0) if forward_only else layer.cell
+            return changed(FusedRecurrent.__new__(FusedRecurrent), **vars(layer), cell=cell)
         if computes_as(layer, Dense) and is_ours(type(layer)):
             return FusedDense(layer, empty, after_conv=has_conv)
         if type(layer) is GlobalAvgPool:
@@ -88,6 +94,28 @@ def _rank(layer: Any) -> int | None:
     """Of a layer's window, if it has one."""
     window = getattr(layer, "kernel", None) or getattr(layer, "window", None)
     return window and len(window)
+
+
+def for_whole_backward(model: Layer, params: Params, x: Value) -> Layer:
+    """`accelerated`, where every gradient is wanted and nothing looks between the layers."""
+    floats = [a.dtype for a in jax.tree.leaves((params, x)) if is_float(a)]
+    if len(set(floats)) > 1 or any(dtype.itemsize < 4 for dtype in floats):
+        return accelerated(model)
+    return accelerated(model).map(lambda path, layer: _with_neighbours(layer))
+
+
+def _with_neighbours(layer: Any) -> Layer:
+    if type(layer) is FusedConv and _rank(layer.layer) == 2:
+        return JoinedConv(**vars(layer))
+    if not computes_as(layer, Sequential, Residual, FusedResidual):
+        return layer
+    layers = list(layer.layers)
+    for i, (conv, norm) in enumerate(itertools.pairwise(layer.layers)):
+        if type(conv) is JoinedConv and conv.tail == Tail() and type(norm) is FusedNorm:
+            layers[i : i + 2] = replace(conv, normed=True), JoinedNorm(**vars(norm))
+            if i and type(layers[i - 1]) is JoinedNorm and layers[i - 1].tail == Tail(relu=True):
+                layers[i - 1] = replace(layers[i - 1], hands_on=True)
+    return changed(layer, layers=tuple(layers))
 
 
 def on_cpu() -> bool:

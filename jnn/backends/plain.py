@@ -21,6 +21,9 @@ from jnn.layers.window import Padding, Size, Window, sizes
 
 MOST_POSITIONS = 32
 """In the window of a tail's pool: each has a bit that says whether it passed."""
+SKIP = "(skip)"
+"""A `FusedResidual` hands the shortcut to its last layer under this key among the parameters, and
+takes its gradient from under the same key."""
 
 
 class Tail(NamedTuple):
@@ -119,6 +122,35 @@ def conv_image_dparams(
     return jax.vmap(lambda x, passed, dy: conv_image_dparams(x, weight, passed, dy, settings))(
         x, passed, dy
     )
+
+
+def conv_between_norms(
+    x: Array, weight: Array, bias: Any, mean: Any, gain: Any, offset: Any, settings: ConvSettings
+) -> tuple[Array, Array, Array]:
+    """z and its `moments`. Given a mean, x goes through `normalise` and a ReLU first."""
+    x = x if mean is None else normalise(x, mean, gain, offset, None, Tail(True))[0]
+    z = conv(x, weight, bias, None, settings)[0]
+    return z, *moments(z, None)
+
+
+def conv_gradients(x: Array, weight: Array, passed: Any, dy: Array, *others: Any) -> Any:
+    """dx, dW and db at once, with the work of a batch norm on either side.
+
+    ``others`` are the mean, gain and offset of `conv_between_norms`; the first five arguments of
+    the `norm_dx` that comes before the tail; and the settings. Either set may be all None. Given
+    the first, dx is that norm's dz, and its two `norm_sums` follow db.
+    """
+    (mean, gain, offset), after, settings = others[:3], others[3:-1], others[-1]
+    if after[0] is not None:
+        dy = norm_dx(*after, passed, dy, settings.tail)  # type: ignore[call-arg]
+        settings = settings._replace(tail=Tail())
+    entering = x if mean is None else normalise(x, mean, gain, offset, None, Tail(True))[0]
+    dparams, dx = _conv_backward(entering, weight, passed, dy, settings)
+    results = dparams["weight"], dparams["bias"] if settings.bias else None
+    if mean is None:
+        return dx, *results, None
+    dx = relu_backward({}, entering, dx)[1]
+    return dx, *results, norm_sums(x, mean, None, dx, Tail())
 
 
 def _conv_backward(x: Array, weight: Array, passed: Any, dy: Array, settings: ConvSettings) -> Any:

@@ -13,17 +13,17 @@ from jnn.core.devices import ROWS, varying
 
 
 def with_kernel(
-    plain: Callable[..., Any], shared: tuple[int, ...] = (), sums: bool = False, rank: int = 3
+    plain: Callable[..., Any], shared: tuple[int, ...] = (), sums: int | None = None, rank: int = 3
 ) -> Any:
     """Return ``plain``, run by the kernel of its name in programs that are compiled for a CPU.
 
     Its arrays hold a value of ``rank`` axes for each example, but for those numbered in ``shared``.
-    So do its results, unless it ``sums`` over the examples.
+    So do its results, but for those from number ``sums`` on, which are sums over the examples.
     """
 
     def function(*arguments: Any) -> Any:
         *arrays, settings = arguments
-        staged = _staged(plain, None if sums else shared, settings)
+        staged = _staged(plain, shared if sums is None else None, settings)
         is_split = ROWS in jax.sharding.get_abstract_mesh().auto_axes
         if is_split and next(a for a in arrays if a is not None).ndim > rank:
             return _on_each_device(staged, shared, sums, arrays)
@@ -32,15 +32,23 @@ def with_kernel(
     return functools.wraps(plain)(function)
 
 
-def _on_each_device(staged: Any, shared: tuple[int, ...], sums: bool, arrays: list[Any]) -> Any:
+def _on_each_device(
+    staged: Any, shared: tuple[int, ...], sums: int | None, arrays: list[Any]
+) -> Any:
     """XLA cannot divide a kernel between devices, so each runs its own on its share of the rows."""
     by_row = [a is not None and i not in shared for i, a in enumerate(arrays)]
-    rows = len(arrays[by_row.index(True)])
+    rows, structures = len(arrays[by_row.index(True)]), []
     extra = -rows % jax.sharding.get_abstract_mesh().shape[ROWS]  # zeros add nothing to any sum
-    results = jax.shard_map(
-        lambda *own: lax.psum(staged(*own), ROWS) if sums else staged(*own),
+
+    def on_one(*own: Any) -> Any:
+        results, structure = jax.tree.flatten(staged(*own))
+        structures.append(structure)
+        return results[:sums], [] if sums is None else lax.psum(results[sums:], ROWS)
+
+    each, totals = jax.shard_map(
+        on_one,
         in_specs=tuple(PartitionSpec(*[ROWS] * is_rows) for is_rows in by_row),
-        out_specs=PartitionSpec() if sums else PartitionSpec(ROWS),
+        out_specs=(PartitionSpec(ROWS), PartitionSpec()),
         check_vma=False,
     )(
         *(
@@ -48,7 +56,7 @@ def _on_each_device(staged: Any, shared: tuple[int, ...], sums: bool, arrays: li
             for a, is_rows in zip(arrays, by_row, strict=True)
         )
     )
-    return results if sums else jax.tree.map(lambda a: a[:rows], results)
+    return jax.tree.unflatten(structures[0], [a[:rows] for a in each] + totals)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -87,9 +95,12 @@ def _staged(plain: Callable[..., Any], shared: tuple[int, ...] | None, settings:
         return results, jax.tree.map(lambda _: True, results)
 
     # The hand-coded backward is made of these functions too. Only a derivative of that backward,
-    # which a user may ask JAX for, reaches this rule.
+    # which a user may ask JAX for, reaches this rule. Its result must be the kernel's own, or
+    # under an earlier `jax.vmap` the two could have the mapped axis in different places.
     differentiable: Any = jax.custom_jvp(mappable)
-    differentiable.defjvp(lambda arrays, tangents: jax.jvp(reference, arrays, tangents))
+    differentiable.defjvp(
+        lambda arrays, tangents: (either(*arrays), jax.jvp(reference, arrays, tangents)[1])
+    )
 
     return jax.jit(either, inline=True)
 

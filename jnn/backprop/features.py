@@ -15,7 +15,8 @@ from jnn.core.errors import positive
 from jnn.core.layer import Layer
 from jnn.core.reuse import compiled
 from jnn.core.trees import Params
-from jnn.losses import cross_entropy, targets_like
+from jnn.losses import cross_entropy
+from jnn.targets import targets_like
 
 
 def strongest_features(

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jnn.backends.fusion import accelerated
+from jnn.backends.fusion import accelerated, for_whole_backward
 from jnn.backprop.examples import example_grads, example_norms, refuse_mixed_rows
 from jnn.backprop.objective import Batch, Objective
 from jnn.backprop.rule import Rule
@@ -77,6 +77,18 @@ def on_kernels(objective: Objective) -> Objective:
     return changed(objective, model=accelerated(objective.model))
 
 
+def gradient_on_kernels(
+    objective: Objective, params: Params, batch: Batch, training: Any, feedback: Any
+) -> tuple[Array, Params, Params]:
+    """`Objective.gradient`, as fast as its options allow."""
+    if not training or any(
+        (objective.rule, objective.clip, objective.frozen, objective.compute_dtype is not None)
+    ):
+        return on_kernels(objective).gradient(params, batch, training, feedback)
+    fast = changed(objective, model=for_whole_backward(objective.model, params, batch.x))
+    return fast.gradient(params, batch, training, feedback)
+
+
 def as_batch(model: Layer, params: Params, x: Any, *others: Value) -> tuple[Value, ...]:
     """Make arrays of the inputs; and of one example, with all that goes with it, a batch of one."""
     values = as_targets(x), *others
@@ -111,7 +123,7 @@ def _needs_feedback(objective: Any, example: Any) -> bool:
 
 @compiled
 def _gradient(objective: Objective, *arguments: Any) -> Any:
-    return sharded_by_xla(on_kernels(objective).gradient, *arguments)
+    return sharded_by_xla(functools.partial(gradient_on_kernels, objective), *arguments)
 
 
 def _per_example(

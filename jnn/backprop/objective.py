@@ -54,7 +54,7 @@ class Objective:
         """Return the mean loss, the gradients, and the new running statistics."""
         forward = self.forward(params, batch.x, training)
         each_loss = self.losses(forward, batch.y)
-        shares = shares_of(batch, each_loss)
+        shares = self.shares(forward, batch, each_loss)
         doutputs = self.doutputs(forward, batch.y, self._clipped(shares, forward, batch, feedback))
         grads, _ = self.backward(forward, doutputs, feedback)
         running = forward.running() if training else {}
@@ -69,6 +69,11 @@ class Objective:
 
     def losses(self, forward: Pass, y: Value) -> Array:
         return losses_of(self.loss, forward.outputs, y)
+
+    def shares(self, forward: Pass, batch: Batch, each_loss: Array) -> Array:
+        """Each row's part in the mean loss."""
+        tokens = losses.row_weights(self.loss, for_loss(forward.outputs), batch.y)
+        return losses.shares_of(each_loss, batch.weight, tokens)
 
     def doutputs(self, forward: Pass, y: Value, shares: Array | None = None) -> Value:
         """The gradient of Σ shares · losses for the outputs."""
@@ -112,14 +117,6 @@ def losses_of(loss: Loss, outputs: Value, y: Value) -> Array:
     if jnp.shape(values) != (count_rows(outputs),):
         raise ValueError(f"a loss's value must be one number a row, got shape {jnp.shape(values)}")
     return values
-
-
-def shares_of(batch: Batch, losses: Array) -> Array:
-    """Each row's part in the mean. They add up to 1, unless no row has any weight."""
-    if batch.weight is None:
-        return jnp.full(len(losses), 1 / max(len(losses), 1), losses.dtype)
-    weight = batch.weight.astype(losses.dtype)
-    return weight / jnp.where(weight.sum() > 0, weight.sum(), 1)
 
 
 def parameter_gradients(dparams: Params, params: Params) -> Params:

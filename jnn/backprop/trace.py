@@ -10,7 +10,7 @@ from jax import Array
 
 from jnn import host
 from jnn.backprop.functions import as_batch, checked_batch
-from jnn.backprop.objective import Batch, Objective, shares_of
+from jnn.backprop.objective import Batch, Objective
 from jnn.backprop.rule import Rule
 from jnn.core import trees
 from jnn.core.arrays import Value, gradient_like
@@ -147,7 +147,7 @@ def traced(
 ) -> Trace:
     forward = objective.forward(params, batch.x, training)
     losses = objective.losses(forward, batch.y)
-    shares = shares_of(batch, losses)
+    shares = objective.shares(forward, batch, losses)
     backward = objective.backward(forward, objective.doutputs(forward, batch.y, shares), feedback)
     return _recorded(forward, *backward, (losses * shares).sum())
 

@@ -19,7 +19,7 @@ from jnn.core.trees import Params
 def outputs_for(model: Layer, params: Params, x: Value) -> Any:
     """The shapes and types of a model's outputs. Raises if the parameters or the input misfit."""
     try:
-        return jax.eval_shape(lambda *both: forward(model, *both, None)[0], params, x)
+        return jax.eval_shape(lambda params, x: forward(model, params, x, None)[0], params, x)
     except KeyError:
         check_like(params, parameter_shapes(model, example_of(x)))
         raise

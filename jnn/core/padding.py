@@ -46,7 +46,7 @@ def values_of(x: Any) -> Any:
     return x["values"] if is_padded(x) else x
 
 
-def padded_like(x: Value, values: Array) -> Value:
+def padded_like(x: Value, values: Any) -> Value:
     """Other values for the same steps."""
     return {"values": values, "lengths": x["lengths"]} if is_padded(x) else values
 

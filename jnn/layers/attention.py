@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,8 @@ class Attention(Layer):
     causal: bool = False
     bias: bool = True
 
-    mix, mix_backward = staticmethod(heads_forward), staticmethod(heads_backward)
+    mix: ClassVar[Any] = staticmethod(heads_forward)
+    mix_backward: ClassVar[Any] = staticmethod(heads_backward)
 
     def __post_init__(self) -> None:
         positive(self.heads, "Attention heads")

@@ -96,7 +96,7 @@ class _Kernels(Layer):
     linear = True
 
     @property
-    def stepwise(self) -> bool:
+    def stepwise(self) -> bool:  # type: ignore[override]
         """With a stride, "same" pads the start of a sequence by an amount that its length sets."""
         return len(sizes(self.kernel, "")) == 1 and (self.padding != "same" or self.stride == (1,))
 

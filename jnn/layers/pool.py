@@ -104,7 +104,7 @@ class Pool(Layer):
         return Window.over(shape, self.window, self.stride or self.window, self.padding)
 
     @property
-    def stepwise(self) -> bool:
+    def stepwise(self) -> bool:  # type: ignore[override]
         """A window that hung over a sequence's end would take the zeros there for values."""
         return len(sizes(self.window, "")) == 1 and self.padding in ("valid", (0,))
 

@@ -73,7 +73,7 @@ def recurrent_forward(a: Array, weight: Array, bias: Array, cell: Cell) -> tuple
     def step(state: State, a: Array) -> tuple[State, Any]:
         u, _ = dense_forward({"weight": weight, "bias": bias}, state[0])
         state, saved = cell.forward(a, u, state)
-        return state, (state[0], jnp.concatenate(saved, -1))
+        return state, (state[0], jnp.concatenate(saved, -1) if cell.saves else None)
 
     start = (jnp.zeros_like(a[..., 0, : len(weight)]),) * cell.states
     return _along_steps(step, start, a)

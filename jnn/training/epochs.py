@@ -18,10 +18,13 @@ from jnn.training.loop import Loop
 from jnn.training.optimizers import schedule_free_parts
 from jnn.training.step import State
 
-STRETCH_SECONDS = 0.5
-"""How long the compiled loop runs before Ctrl-C, the progress bar and checkpoints get a turn."""
+STRETCH_SECONDS = 0.8
+"""How long the compiled loop runs before Ctrl-C, the progress bar and checkpoints get a turn.
+XLA maps its working memory anew for each stretch, which can take 5% of this."""
 GROWTH = 8
-"""The first stretch is one lap, and each is at most this many times as long as the one before."""
+"""The first stretch is one lap, and each is at most this many times as long as the one before.
+A loop that has run before starts at the length that it had reached."""
+_lengths: dict[Any, float] = {}
 
 
 class Stretch(NamedTuple):
@@ -39,7 +42,9 @@ def stretches(
     job: Job, loop: Loop, state: State, seeds: Any, history: History, by_epoch: bool = False
 ) -> Iterator[Stretch]:
     """Train from where ``history`` ends. With ``by_epoch``, a stretch ends with each epoch."""
-    by_epoch, rows = by_epoch or job.validation is not None, 1.0
+    by_epoch, size = by_epoch or job.validation is not None, getattr(job.source, "batch_size", None)
+    kind = hash((loop, size, np.shape(seeds), str(job.checker.example))) if size else object()
+    rows = _lengths.pop(kind, 1.0)
     blocks = job.source.blocks(seeds, range(history.epoch, job.epochs), history.open_steps)
     for block in prefetched(blocks):
         weights = _weights_by_step(block)
@@ -66,6 +71,8 @@ def stretches(
                 history.add_scores(_scores(job, trained(loop, after), np.shape(seeds)))
             yield Stretch(state, after, block, first, losses, ends_epoch)
             state, first = after, last
+    if size:
+        _lengths[kind] = rows
 
 
 def trained(loop: Loop, state: State) -> Params:

@@ -16,10 +16,12 @@ from jnn.backends.fusion import accelerated, on_cpu
 from jnn.backprop.objective import Batch, losses_of, up_to_loss
 from jnn.core.arrays import Value, as_value, count_rows
 from jnn.core.checks import outputs_for, own_params
-from jnn.core.layer import Layer
+from jnn.core.layer import Layer, forward
+from jnn.core.padding import values_of
 from jnn.core.reuse import Snapshot, cached, compiled, snapshot
 from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
+from jnn.targets import counted
 from jnn.training import inputs
 from jnn.training.batches import prefetched
 from jnn.training.workload import workload
@@ -70,16 +72,29 @@ def evaluate(
             x, y, weight = _rows(batch, start, size)
             outputs = _joined(list(_outputs(model, params, x, first_row + start)))
             weight = np.ones(count_rows(x)) if weight is None else weight.astype(float)
-            totals.update(weight=weight.sum(), loss=weight @ np.asarray(_losses(loss, outputs, y)))
-            right = _correct(outputs, y, loss)
+            tokens = losses.row_weights(loss, outputs, y)
+            share = weight if tokens is None else weight * np.asarray(tokens)
+            totals.update(weight=share.sum(), loss=share @ np.asarray(_losses(loss, outputs, y)))
+            right = _correct(values_of(outputs), values_of(y), loss)
             if right is None:
                 totals.update(["not classes"])
             else:
-                totals.update(accuracy=weight @ right.reshape(len(weight), -1).mean(1))
+                right, asked = _among_counted(right, outputs, y)
+                totals.update(right=weight @ right, asked=weight @ asked)
     if not totals["weight"]:
         raise ValueError("there are no rows to evaluate, or none has any weight")
-    names = ["loss"] if totals["not classes"] else ["loss", "accuracy"]
-    return {name: float(totals[name] / totals["weight"]) for name in names}
+    scores = {"loss": float(totals["loss"] / totals["weight"])}
+    if not totals["not classes"]:
+        scores["accuracy"] = float(totals["right"] / totals["asked"])
+    return scores
+
+
+def _among_counted(right: np.ndarray, outputs: Value, y: Value) -> tuple[np.ndarray, np.ndarray]:
+    """How many of each row's answers are right, and how many count."""
+    counts = counted(outputs, y) if right.ndim > 1 else None
+    counts = True if counts is None else counts if counts.ndim == right.ndim else counts[..., 0]
+    asked = np.broadcast_to(counts, right.shape).reshape(len(right), -1)
+    return (right.reshape(asked.shape) & asked).sum(1), asked.sum(1)
 
 
 _losses = compiled(losses_of)
@@ -190,7 +205,7 @@ def _prepared(model: Layer, params: Params, x: Value) -> _Predictor:
 def _chunk(model: Layer, params: Params, x: Value) -> Value:
     if count_rows(x) >= FOLDING_ROWS:
         model, params = folded(model, params)
-    return accelerated(model, forward_only=True).forward(params, as_value(x))[0]
+    return forward(accelerated(model, forward_only=True), params, as_value(x), None)[0]
 
 
 def _rows(value: Value, start: int, count: int) -> Value:

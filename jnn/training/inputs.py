@@ -16,6 +16,7 @@ from jnn.backprop.objective import Batch
 from jnn.core.arrays import Shape, Value, count_rows, is_float
 from jnn.core.checks import check_params, outputs_for
 from jnn.core.layer import Layer
+from jnn.core.padding import is_padded, padded_like, real_steps
 from jnn.core.reuse import cached
 from jnn.core.shapes import batch_of, example_of, parameter_shapes, shapes_of
 from jnn.core.trees import Params
@@ -179,8 +180,10 @@ class Checker:
 
     def inputs(self, x: Value, rows: Any = 0) -> Value:
         """``rows`` is the number of the first row, or of each."""
+        _check_lengths(x, rows)
         for number, count in self.id_counts:
-            _check_ids(np.asarray(jax.tree.leaves(x)[number]), count, rows)
+            real = jax.tree.map(_without_padding, x, is_leaf=is_padded)
+            _check_ids(np.asarray(jax.tree.leaves(real)[number]), count, rows)
         if not isinstance(self.example, ShapeDtypeStruct) or not hasattr(x, "shape"):
             self._check_shapes(shapes_of(example_of(x)))
             return jax.tree.map(lambda array: _typed(array, self.dtype, "the inputs", rows), x)
@@ -194,6 +197,7 @@ class Checker:
             raise ValueError(f"expected rows of shape {shapes_of(self.example)}, got {found}")
 
     def all_but_inputs(self, batch: Batch, first_row: int = 0) -> Batch:
+        _check_lengths(batch.y, first_row)
         wide = np.promote_types("f4", self.dtype)
         y = jax.tree.map(lambda array: _typed(array, wide, "the targets", first_row), batch.y)
         try:
@@ -221,11 +225,33 @@ def _id_counts(model: Layer, params: Params, example: Any) -> tuple[tuple[int, i
     return tuple(found)
 
 
+def _without_padding(x: Value) -> Value:
+    return padded_like(x, np.where(real_steps(x), x["values"], 0)) if is_padded(x) else x
+
+
+def _check_lengths(value: Value, rows: Any) -> None:
+    if not isinstance(value, dict | tuple):
+        return
+    for each in filter(is_padded, jax.tree.leaves(value, is_leaf=is_padded)):
+        lengths, shape = np.asarray(each["lengths"]), each["values"].shape
+        if len(shape) < 2 or lengths.shape != shape[:1]:
+            raise ValueError(f"values of shape {shape} need a length a row, got {lengths.shape}")
+        if (wrong := (lengths < 1) | (lengths > shape[1]) | (lengths % 1 != 0)).any():
+            raise ValueError(
+                f"row {_number(wrong.argmax(), rows)} has the length {lengths[wrong][0]}, and "
+                f"lengths are whole numbers from 1 to {shape[1]}"
+            )
+
+
+def _number(row: Any, rows: Any) -> Any:
+    return rows[row] if np.ndim(rows) else rows + row
+
+
 def _check_ids(ids: np.ndarray, count: int, rows: Any) -> None:
     if (wrong := (ids < 0) | (ids >= count) | (ids % 1 != 0)).any():
         row, *place = np.argwhere(wrong)[0]
         raise ValueError(
-            f"row {rows[row] if np.ndim(rows) else rows + row} has the id {ids[row, *place]}, and "
+            f"row {_number(row, rows)} has the id {ids[row, *place]}, and "
             f"the embedding takes whole numbers from 0 to {count - 1}"
         )
 
@@ -259,7 +285,7 @@ def _typed(values: Any, dtype: Any, what: str, rows: Any) -> Any:
     for start, part in host.pieces(floats):
         if not np.isfinite(part).all():
             row, *place = np.argwhere(~np.isfinite(part))[0]
-            number = rows[start + row] if np.ndim(rows) else rows + start + row
+            number = _number(start + row, rows)
             raise ValueError(
                 f"row {number} of {what} holds {values[start + row, *place]}, which is not a "
                 f"finite {floats.dtype}. Fill it in, or remove the row"

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
-from jnn.backprop.functions import on_kernels
 from jnn.backprop.objective import Batch
 from jnn.training import devices
 from jnn.training.batches import Block
@@ -87,8 +86,7 @@ class Loop:
         """Take a step for each size. All are equal but the last."""
 
         def step(state: State, rows: Array) -> tuple[State, Array]:
-            fast = replace(self.step, objective=on_kernels(self.step.objective))
-            return fast(state, devices.shared_out(take(data, rows), self.mesh))
+            return self.step(state, devices.shared_out(take(data, rows), self.mesh))
 
         losses = []
         if len(sizes) > 1:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
+from jnn.backprop.functions import gradient_on_kernels
 from jnn.backprop.objective import Batch, Objective
 from jnn.core import trees
 from jnn.core.layer import Training
@@ -36,7 +37,9 @@ class Step:
         """Return the state after training on a batch, and the batch's loss."""
 
         def gradient(params: Params) -> tuple[Array, Params, Params]:
-            return self.objective.gradient(params, batch, state.training(), state.feedback)
+            return gradient_on_kernels(
+                self.objective, params, batch, state.training(), state.feedback
+            )
 
         loss, grads, running = gradient(state.params)
         params, optimizer = self.optimizer.update(

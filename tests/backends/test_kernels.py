@@ -11,11 +11,13 @@ import jnn
 from jnn.backends import plain
 from jnn.backends.cpu import KERNELS, conv, direct, lines, machine, plan, winograd
 from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
+from jnn.layers import attention, recurrent
 from tests.backends.guarded import run_guarded
 from tests.helpers import normal, python
 
 WIDTHS = {"AVX-512": machine.AVX512, "AVX2": machine.AVX2, "NEON": machine.NEON}
 METHODS = ["Direct", "Winograd", "Lines", "Banded Direct", "Banded Lines"]
+PLAIN = vars(plain) | vars(attention) | vars(recurrent)
 pytestmark = pytest.mark.usefixtures("cpu")
 
 
@@ -41,7 +43,7 @@ def rng_for(dtype, *seeds):
 def both(name, *arguments):
     """The kernel's arrays and the plain function's."""
     *arrays, settings = arguments
-    expected = jax.jit(lambda *arrays: getattr(plain, name)(*arrays, settings))(*arrays)
+    expected = jax.jit(lambda *arrays: PLAIN[name](*arrays, settings))(*arrays)
     expected = [np.asarray(leaf) for leaf in jax.tree.leaves(expected)]
     found = KERNELS[name](*arguments)
     return [a.reshape(b.shape) for a, b in zip(found, expected, strict=False)], expected
@@ -189,6 +191,63 @@ def test_pools_and_batch_norm(dtype):
         if tail.pool:
             check("tail_forward", x - 100, None, tail)
             check("tail_backward", passed, dy, (tail, x.shape))
+
+
+@pytest.mark.parametrize("kind", ["dilated", "volume", "groups", "depthwise"])
+def test_other_convolutions(kind, dtype):
+    rng, rank = rng_for(dtype, len(kind)), 2 + (kind == "volume")
+    groups = {"groups": 3, "depthwise": int(rng.choice([16, 21]))}.get(kind, 1)
+    channels, features = (1, 1) if kind == "depthwise" else rng.choice([2, 5, 16], 2)
+    size, stride, dilation = (tuple(rng.integers(1, n, rank).tolist()) for n in (4, 3, 3))
+    pads = tuple(map(tuple, rng.integers(0, 4, (rank, 2)).tolist()))
+    tail = Tail(True) if rank == 3 else Tail(True, jnn.MaxPool(2))
+    settings = ConvSettings(
+        stride, pads, True, tail, False, (2, 2) if kind == "dilated" else dilation, groups
+    )
+    x = normal(4, *rng.integers(8, 11, rank), channels * groups, dtype=dtype)
+    weight = normal(*size, channels, features * groups, seed=1, dtype=dtype)
+    results = check("conv", x, weight, normal(features * groups, dtype=dtype), None, settings)
+    dy = normal(*results[0].shape, seed=4, dtype=dtype)
+    for name in "conv_dx", "conv_dparams", "conv_image_dparams":
+        check(name, x, weight, passed_by(tail, results), dy, settings)
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_convolutions_between_batch_norms(before, dtype):
+    rng = rng_for(dtype, before)
+    (channels, features), tail = rng.choice([3, 16, 21], 2), random_tail(rng)
+    x, weight = (
+        normal(5, 9, 8, channels, dtype=dtype),
+        normal(3, 3, channels, features, dtype=dtype),
+    )
+    first = normal(3, channels, seed=1, dtype=dtype) if before else [None] * 3
+    settings = ConvSettings(1, 1, True, Tail(), False)
+    mean, gain, bias = normal(3, features, seed=2, dtype=dtype)
+    z, _, _ = check("conv_between_norms", x, weight, bias, *first, settings)
+    results = check("normalise", z, mean, gain, bias, None, tail)
+    dy, after = normal(*results[0].shape, dtype=dtype), normal(2, 5, features, dtype=dtype)
+    arguments = x, weight, passed_by(tail, results), dy, *first, z, mean, gain, *after
+    check("conv_gradients", *arguments, settings._replace(tail=tail))
+
+
+def test_attention_and_recurrence(dtype, monkeypatch):
+    monkeypatch.setattr("jnn.backends.cpu.attention.QUERIES", 16)
+    rng = rng_for(dtype)
+    rows, steps, width = rng.integers(2, 6), rng.integers(17, 40), rng.choice([5, 16])
+    q, k, v, dy = 2 * normal(4, rows, steps, 2 * width, dtype=dtype)
+    for causal in False, True:
+        seen = np.arange(1, steps + 1) if causal else np.full(steps, steps)
+        visible = np.minimum(seen, rng.integers(1, steps + 1, (rows, 1))).astype(dtype)
+        check("heads_forward", q, k, v, visible, jnn.Attention(2, causal))
+        check("heads_backward", q, k, v, dy, visible, jnn.Attention(2, causal))
+    for cell in jnn.LSTM.cell, jnn.GRU.cell:
+        a = 3 * normal(rows, steps, cell.gates * 2 * width, dtype=dtype)
+        a[0, 0, :3] = np.inf, -200, 1e-9
+        weight, bias = normal(2 * width, a.shape[-1], dtype=dtype) / 5, a[-1, -1]
+        _, saved = check("recurrent_forward", a, weight, bias, cell)
+        check("recurrent_forward", a, weight, bias, cell._replace(saves=0))
+        check("recurrent_backward", saved, dy, weight, cell)
+    check("column_sums", normal(3, 700, 21, dtype=dtype), None)
 
 
 def test_the_guard_pages_catch_an_overrun():

@@ -36,6 +36,7 @@ LAYERS = [
     ),
     jnn.Sequential(jnn.RMSNorm(), jnn.SiLU(), jnn.LeakyReLU(), jnn.GELU(approximate=True)),
     jnn.Sequential(jnn.Upsample((2, 1)), jnn.Reshape((4, 15, 3)), jnn.Positions(20), jnn.Last()),
+    jnn.Sequential(jnn.Conv(4, (2,)), jnn.MaxPool((2,)), jnn.GlobalAvgPool(1)),
     jnn.Attention(3, causal=True, bias=False),  # the keys' bias has a gradient of only rounding
     jnn.Sequential(jnn.LSTM(2), jnn.GRU(2)),
     jnn.Sequential(jnn.Parallel(jnn.Tanh(), jnn.Dense(2), merge=None), jnn.Select(1)),

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import jnn
+from jnn.backends import gpu
 from jnn.core import trees
 from tests.helpers import KEY, ROOT, assert_close, labels, normal, random_params
 
@@ -105,6 +106,27 @@ def test_a_gpt_learns_to_count_and_refuses_an_unknown_id(tmp_path):
     ]
     with pytest.raises(ValueError, match="row 1 has the id 5.*from 0 to 4"):
         jnn.predict(model, run.params, [[0, 1], [5, 1]])
+
+
+@pytest.mark.parametrize("implementation", ["xla", "cudnn"])
+def test_the_call_to_a_vendors_attention_and_its_fallback(implementation, monkeypatch):
+    monkeypatch.setattr(gpu, "IMPLEMENTATION", implementation)
+    layer = jnn.Attention(2, causal=True)
+    params, x = random_params(layer, SEQUENCE, "bfloat16"), normal(2, *SEQUENCE, dtype="bfloat16")
+
+    def both(layer):
+        y, saved = layer.forward(params, {"values": x, "lengths": jnp.array([5, 3])})
+        return y, layer.backward(params, saved, y)[1]
+
+    found = jax.jit(both, static_argnums=0)
+    assert_close(found(gpu.with_vendors_attention(layer)), found(layer), 0.05)
+
+
+def test_a_recurrent_program_does_not_grow_with_the_sequence():
+    model = jnn.Sequential(jnn.LSTM(8), jnn.GRU(8), jnn.Last())
+    gradient, params = jnn.value_and_grad(model, jnn.cross_entropy), random_params(model, SEQUENCE)
+    short, long = (jax.jit(gradient).lower(params, normal(4, n, 4), labels(4)) for n in (900, 3000))
+    assert short.as_text().count("\n") == long.as_text().count("\n")
 
 
 def test_resnet_20_has_the_published_size():

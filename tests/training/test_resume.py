@@ -44,6 +44,7 @@ def test_a_signal_within_an_epoch_leaves_a_checkpoint(number, raised, tmp_path, 
     with monkeypatch.context() as patch, pytest.raises(raised):
         run = loop.Loop.run
         patch.setattr(job, "LIGHT_STEPS", 0)
+        patch.setattr("jnn.training.epochs._lengths", {})
         patch.setattr(loop.Loop, "run", lambda *given: signal.raise_signal(number) or run(*given))
         train(2, checkpoint=path)
     assert signal.getsignal(number) == handler

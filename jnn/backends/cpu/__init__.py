@@ -24,6 +24,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "conv_dx": conv.conv_dx,
     "conv_dparams": conv.conv_dparams,
     "conv_image_dparams": conv.conv_image_dparams,
+    "conv_between_norms": conv.conv_between_norms,
+    "conv_gradients": conv.conv_gradients,
     "matmul": dense.matmul,
     "tail_forward": passes.tail_forward,
     "tail_backward": passes.tail_backward,

@@ -55,6 +55,10 @@ class Banded(Direct):
         return rows, cells * self.cell, self.features
 
     @property
+    def margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return self.wide.margin
+
+    @property
     def sums_shape(self) -> tuple[int, ...]:
         return self.wide.sums_shape
 
@@ -73,11 +77,11 @@ class Banded(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> View:
-        return self.wide.forward(block, x, weights, bias, self._cells(z), relu)
+    ) -> None:
+        self.wide.forward(block, x, weights, bias, self._cells(z), relu)
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
-        self.wide.add_dparams(block, x, self._cells(dz), sums, lines)
+        self.wide.gradients(block, x, self._cells(dz), sums, lines, None, None)
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         wide = block.scratch((math.prod(self.wide.window.size), *sums.shape[1:]))[0]

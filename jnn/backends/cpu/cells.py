@@ -68,8 +68,9 @@ def lstm_forward(a: Operand, u: Operand, state: Operand, y: Operand, saved: Oper
             state[r, 1, c] = new = f * old + i * g
             squashed = tanh(new)
             y[r, c] = state[r, 0, c] = o * squashed
-            saved[r, 0, c], saved[r, 1, c], saved[r, 2, c], saved[r, 3, c] = i, f, g, o
-            saved[r, 4, c], saved[r, 5, c] = old, squashed
+            if saved.rows:
+                saved[r, 0, c], saved[r, 1, c], saved[r, 2, c], saved[r, 3, c] = i, f, g, o
+                saved[r, 4, c], saved[r, 5, c] = old, squashed
 
 
 def lstm_backward(saved: Operand, dy: Operand, dstate: Operand, da: Operand) -> None:
@@ -89,8 +90,9 @@ def gru_forward(a: Operand, u: Operand, state: Operand, y: Operand, saved: Opera
             reset, z = sigmoid(a[r, 0, c] + u[r, 0, c]), sigmoid(a[r, 1, c] + u[r, 1, c])
             n, h = tanh(a[r, 2, c] + reset * u[r, 2, c]), state[r, 0, c]
             y[r, c] = state[r, 0, c] = (1 - z) * n + z * h
-            saved[r, 0, c], saved[r, 1, c], saved[r, 2, c] = reset, z, n
-            saved[r, 3, c], saved[r, 4, c] = u[r, 2, c], h
+            if saved.rows:
+                saved[r, 0, c], saved[r, 1, c], saved[r, 2, c] = reset, z, n
+                saved[r, 3, c], saved[r, 4, c] = u[r, 2, c], h
 
 
 def gru_backward(saved: Operand, dy: Operand, dstate: Operand, da: Operand, du: Operand) -> None:

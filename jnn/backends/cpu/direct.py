@@ -6,11 +6,12 @@ Indirect Convolution Algorithm, 2019.)
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from jnn.backends.cpu.plan import Block, Plan
-from jnn.backends.cpu.steps import block_of, cropped, padded, product
+from jnn.backends.cpu.steps import block_of, product
 from jnn.backends.cpu.views import View
 from jnn.layers.window import Window
 
@@ -59,6 +60,11 @@ class Direct:
         return self.window.out
 
     @property
+    def margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """How far x and dx must reach with their padding, and how much of it comes first."""
+        return (*self.window.reach, 0), self.window.before
+
+    @property
     def sums_shape(self) -> tuple[int, ...]:
         """Of what `add_dparams` adds to: (taps, C, F padded)."""
         return math.prod(self.window.size), self.channels, self.plan.whole(self.features)
@@ -69,15 +75,13 @@ class Direct:
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> View:
-        """Write z, and return x with its padding."""
-        x = self._padded(block, x)
+    ) -> None:
+        """Write z. Here and below x and dx have their `margin`."""
         product(block, self.windows(x)(self._roles("r", "t")), weights("tc"), z(), bias, relu=relu)
-        return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
         """Add to the sums for dW, and to ``lines``, a line of dz whose own sum is db."""
-        windows = self.windows(self._padded(block, x))(self._roles("t", "r"))
+        windows = self.windows(x)(self._roles("t", "r"))
         product(block, windows, dz(self._roles("t") + "c"), sums(), add=True)
         self._add_lines(block, dz, lines)
 
@@ -91,17 +95,23 @@ class Direct:
 
     def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
         """Each output adds to its window, whose rows are each a run of pixels side by side."""
-        window, runs = self.window, self._runs
-        with cropped(block, dx, (*window.reach, 0), window.before) as whole:
-            block.fill(whole)
-            # Down each column, so that one row of the product does not wait for the last one's sum.
-            out, dz = (_by_columns(a, len(window.size)) for a in (self.windows(whole), dz))
-            weights, rows = weights.reshape(*runs, *weights.shape[1:]), self._roles("r")
-            for place in np.ndindex(runs[:-1]):
-                own = out[(slice(None),) * len(rows) + place]
-                target = own(f"{rows}s".ljust(len(own.shape), "c"))
-                a = dz[..., : self.features](f"{rows}t")
-                product(block, a, weights[place]("stc"), target, add=True)
+        block.fill(dx)
+        # Down each column, so that one row of the product does not wait for the last one's sum.
+        out, dz = (_by_columns(a, len(self.window.size)) for a in (self.windows(dx), dz))
+        weights, rows = weights.reshape(*self._runs, *weights.shape[1:]), self._roles("r")
+        for place in np.ndindex(self._runs[:-1]):
+            own = out[(slice(None),) * len(rows) + place]
+            a, target = dz[..., : self.features], own(f"{rows}s".ljust(len(own.shape), "c"))
+            product(block, a(f"{rows}t"), weights[place]("stc"), target, add=True)
+
+    def gradients(
+        self, block: Block, x: Any, dz: View, sums: Any, lines: Any, weights: Any, dx: Any
+    ) -> None:
+        """`add_dparams` if there is an x, and `dx` if there is one of those."""
+        if x:
+            self.add_dparams(block, x, dz, sums, lines)
+        if dx:
+            self.dx(block, dz, weights, dx)
 
     @property
     def _runs(self) -> tuple[int, ...]:
@@ -132,9 +142,6 @@ class Direct:
         return x.windows(
             self.window.size, self.window.stride, self.window.out, self.window.dilation
         )
-
-    def _padded(self, block: Block, x: View) -> View:
-        return padded(block, x, (*self.window.reach, 0), self.window.before)
 
 
 def _by_columns(view: View, rank: int) -> View:

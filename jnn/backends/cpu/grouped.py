@@ -7,7 +7,7 @@ import numpy as np
 
 from jnn.backends.cpu.direct import Direct, transposed, widened
 from jnn.backends.cpu.plan import Block
-from jnn.backends.cpu.steps import cropped, padded, product
+from jnn.backends.cpu.steps import padded, product
 from jnn.backends.cpu.views import View
 
 
@@ -30,14 +30,13 @@ class Grouped(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> View:
-        x, out = self._padded(block, x), self._split(z[..., : self.features])
+    ) -> None:
+        out = self._split(z[..., : self.features])
         windows = self._split(self.windows(x))(self._roles("r", "t")[:-1] + "st")
         product(block, windows, weights("tsc"), out(self._roles("r") + "sc"), bias, relu=relu)
-        return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
-        windows = self._split(self.windows(self._padded(block, x)))
+        windows = self._split(self.windows(x))
         wide = padded(block, self._split(dz[..., : self.features]))(self._roles("t") + "sc")
         a = windows(self._roles("t", "r")[:-1] + "sr")
         product(block, a, wide, self._split(sums)("rrsc"), add=True)
@@ -53,11 +52,10 @@ class Grouped(Direct):
     def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
         rows = self._roles("r")
         a = self._split(dz[..., : self.features])(f"{rows}st")
-        with cropped(block, dx, (*self.window.reach, 0), self.window.before) as whole:
-            block.fill(whole)
-            for tap in np.ndindex(self.window.size):
-                out = self._split(self.windows(whole))[..., *tap, :, :]
-                product(block, a, weights[tap]("stc"), out(f"{rows}sc"), add=True)
+        block.fill(dx)
+        for tap in np.ndindex(self.window.size):
+            out = self._split(self.windows(dx))[..., *tap, :, :]
+            product(block, a, weights[tap]("stc"), out(f"{rows}sc"), add=True)
 
     def _split(self, view: View) -> View:
         return view.reshape(*view.shape[:-1], self.groups, -1)
@@ -70,14 +68,12 @@ class Depthwise(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> View:
-        x = self._padded(block, x)
+    ) -> None:
         windows = self.windows(x)(self._roles("r", "t")[:-1] + "c")
         product(block, windows, weights("tc"), z(), bias, relu=relu, by_column=True)
-        return x
 
     def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
-        windows = self.windows(self._padded(block, x))(self._roles("t", "r")[:-1] + "c")
+        windows = self.windows(x)(self._roles("t", "r")[:-1] + "c")
         product(block, windows, dz(self._roles("t") + "c"), sums(), add=True, by_column=True)
         self._add_lines(block, dz, lines)
 
@@ -91,12 +87,15 @@ class Depthwise(Direct):
         lengths = [n + sum(pads) + span - 1 for n, pads, span in each]
         spread = block.scratch((block.size, *lengths, dz.shape[-1]))[0]
         block.fill(spread, once=True)
-        each = zip(window.span, window.reach, window.stride, strict=True)
-        block.copy(dz, spread[:, *(slice(span - 1, reach, step) for span, reach, step in each)])
+        places = zip(window.span, window.reach, window.stride, strict=True)
+        block.copy(dz, spread[:, *(slice(span - 1, reach, step) for span, reach, step in places)])
         inside = spread[:, *(slice(before, None) for before in window.before)]
         windows = inside.windows(window.size, [1] * rank, window.image, window.dilation)
+        image = dx[:, *(slice(a, a + n) for a, n in zip(window.before, window.image, strict=True))]
         a = windows[..., *[slice(None, None, -1)] * rank, :](self._roles("r", "t")[:-1] + "c")
-        product(block, a, weights("tc"), dx(), by_column=True)
+        product(block, a, weights("tc"), image(), by_column=True)
 
-    def _padded(self, block: Block, x: View) -> View:
-        return padded(block, x, self.window.reach, self.window.before)
+    @property
+    def margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The channels too are padded, to whole vectors."""
+        return self.window.reach, self.window.before

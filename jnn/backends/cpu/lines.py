@@ -8,6 +8,7 @@ that has no stride, under a kernel s times as wide and 1/s as tall.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from jnn.backends.cpu.direct import Direct, transposed
 from jnn.backends.cpu.plan import Block
@@ -87,8 +88,7 @@ class Lines(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> View:
-        x = padded(block, x, *self._margin)
+    ) -> None:
         inputs, outputs = self._input_tiles(x), self._output_tiles(z)
         for tiles, v, m in self._chunks(block):
             self._transform(block, 1, inputs[tiles], v("trccc"))
@@ -97,17 +97,24 @@ class Lines(Direct):
                 centre = m[1, ..., : self.features]
                 block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
             self._transform(block, 0, m("trcc"), outputs[tiles], relu=relu)
-        return x
 
-    def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
-        inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)
-        sums = sums.reshape(self.side, -1, sums.shape[-1])
+    def gradients(
+        self, block: Block, x: Any, dz: View, sums: Any, lines: Any, weights: Any, dx: Any
+    ) -> None:
+        if dx:
+            block.fill(dx)
         for tiles, v, dm in self._chunks(block):
-            self._transform(block, 1, inputs[tiles], v("trccc"))
-            self._transform(block, 0, outputs[tiles], dm("trcc"), transpose=True)
-            product(block, self._across(v)("sttrrr"), dm("sttc"), sums("src"), add=True)
+            self._transform(block, 0, self._output_tiles(dz)[tiles], dm("trcc"), transpose=True)
+            if x:
+                self._transform(block, 1, self._input_tiles(x)[tiles], v("trccc"))
+                by_point = sums.reshape(self.side, -1, sums.shape[-1])
+                product(block, self._across(v)("sttrrr"), dm("sttc"), by_point("src"), add=True)
             if lines:
                 block.run("total", dm[1]("tcc"), lines("cc"), lines("cc"))
+            if dx:
+                self._spread(block, dm, weights, v)
+                inputs = self._input_tiles(dx)[tiles]
+                self._transform(block, 1, v("trccc"), inputs, transpose=True, add=True)
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         with cropped(block, dweight[None], (self._padded_taps,)) as tall:
@@ -121,33 +128,20 @@ class Lines(Direct):
             self.plan, weights.reshape(self.side * self.window.stride[0], -1, self.features)
         )
 
-    def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
-        with cropped(block, dx, *self._margin) as whole:
-            block.fill(whole)
-            inputs, outputs = self._input_tiles(whole), self._output_tiles(dz)
-            for tiles, dv, dm in self._chunks(block):
-                self._transform(block, 0, outputs[tiles], dm("trcc"), transpose=True)
-                block.fill(dv)
-                a, out = (
-                    dm[..., : self.features].transpose(0, 2, 1, 3),
-                    self._across(dv).transpose(0, 2, 1, 3, 4, 5),
-                )
-                for line in range(step := self.window.stride[0]):
-                    product(
-                        block,
-                        a("srrt"),
-                        weights[line::step]("stc"),
-                        out[:, :, :, line]("srrcc"),
-                        add=True,
-                    )
-                self._transform(block, 1, dv("trccc"), inputs[tiles], transpose=True, add=True)
+    def _spread(self, block: Block, dm: View, weights: View, dv: View) -> None:
+        """Each output adds to its window across the line."""
+        block.fill(dv)
+        a = dm[..., : self.features].transpose(0, 2, 1, 3)("srrt")
+        out = self._across(dv).transpose(0, 2, 1, 3, 4, 5)
+        for line in range(step := self.window.stride[0]):
+            product(block, a, weights[line::step]("stc"), out[:, :, :, line]("srrcc"), add=True)
 
     @property
     def _padded_taps(self) -> int:
         return self.taps * self.window.stride[0] * self.window.size[1]
 
     @property
-    def _margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The padded image's lines are whole vectors long."""
         window, pixels = self.window, self.plan.lanes // math.gcd(self.channels, self.plan.lanes)
         width = -(-max(window.reach[1], window.before[1] + self.width) // pixels) * pixels
@@ -171,7 +165,7 @@ class Lines(Direct):
         transform(block, matrix.T if transpose else matrix, x, y, across=False, **flags)
 
     def _input_tiles(self, x: View) -> Operand:
-        height, step = self._margin[0][0], self.window.stride[0]
+        height, step = self.margin[0][0], self.window.stride[0]
         joined = x[:, :height].reshape(x.shape[0], height // step, -1)
         return joined.windows([self.side], [self.step], [self.tiles])("rrtc")
 
@@ -187,7 +181,7 @@ class Lines(Direct):
         """Yield some of the block's tiles, and room for their inputs and outputs transformed."""
         count, across = block.size * self.tiles, self.window.out[1]
         size = -(-count // max(1, round(count * across / (CHUNK_PIXELS * self._heaviness))))
-        v = block.scratch((size, self.window.stride[0], *self._margin[0][1:]), self.side)
+        v = block.scratch((size, self.window.stride[0], *self.margin[0][1:]), self.side)
         m = block.scratch((size, across, self.sums_shape[-1]), self.side)
         for first in range(0, count, size):
             yield slice(first, first + size), v[:, : count - first], m[:, : count - first]

@@ -24,8 +24,8 @@ class Machine(NamedTuple):
         A tile leaves a register for each vector of B and one for A. Nine rows fit 3x3 kernels.
         """
         if self.registers < 32:
-            return {1: (9,), 2: (3, 6), 3: (4,)}
-        return {1: (9,), 2: (5, 9), 3: (4, 8), 4: (2, 6)}
+            return {1: (8, 9), 2: (3, 6), 3: (4,)}
+        return {1: (8, 9), 2: (5, 9), 3: (4, 8), 4: (2, 6)}
 
 
 AVX512, AVX2, NEON = (64, 32), (32, 16), (16, 32)

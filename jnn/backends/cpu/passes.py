@@ -5,10 +5,10 @@ from typing import Any
 
 from jax import Array
 
-from jnn.backends.cpu import steps
+from jnn.backends.cpu import norms, steps
 from jnn.backends.cpu.library import Declined
-from jnn.backends.cpu.plan import Block, Plan, Stage
-from jnn.backends.cpu.views import Shape, View
+from jnn.backends.cpu.plan import Plan, Stage
+from jnn.backends.cpu.views import Shape
 from jnn.backends.plain import Tail
 
 PASS_WORK = 16
@@ -58,7 +58,7 @@ def moments(x: Array, settings: None) -> Any:
     plan, shape, stage = _begin(x)
     images, results = plan.input(x, shape), [plan.output(shape[::3]) for _ in range(2)]
     for block in stage:
-        block.run("moments", block.of(images)("rttc"), *(block.of(each)() for each in results))
+        norms.measure(block, block.of(images), results)
     return plan.run()
 
 
@@ -68,10 +68,9 @@ def normalise(x: Array, mean: Array, gain: Array, bias: Array, skip: Any, tail: 
     vectors = [plan.input(each, shape[-1:]) for each in (mean, gain, bias)]
     y, passed = steps.tail_outputs(plan, tail, shape)
     for block in stage:
-        own, added = block.of(images), skips and block.of(skips)("rrtc")
+        own = block.of(images)
         z = steps.canvas(block, own.shape)[1] if tail.pool else block.of(y)
-        factors = (_by_line(each, own) for each in vectors)
-        block.run("normalise", own("rrtc"), *factors, added, z("rrtc"), tail.relu and not tail.pool)
+        norms.normalise(block, own, vectors, block.of(skips), z, tail.relu and not tail.pool)
         if tail.pool:
             steps.finish(block, tail, z, None, block.of(y), block.of(passed))
     return plan.run()
@@ -83,37 +82,20 @@ def norm_sums(x: Array, mean: Array, passed: Any, dy: Array, tail: Tail) -> Any:
     gate, dys = steps.tail_inputs(plan, tail, shape, passed, dy)
     sums, all_sums = stage.sums((2, shape[-1]))
     for block in stage:
-        own, dz = block.of(images), _dz(block, tail, gate, dys, shape)
-        targets = _by_line(sums[0], own), _by_line(sums[1], own)
-        block.run("norm_sums", own("rrtc"), _by_line(centre, own), dz("rrtc"), *targets)
-    for block in plan.stage(1, 1, 0):
-        for i in range(2):
-            block.run("total", all_sums[:, i]("tc"), None, plan.output(shape[-1:])())
+        dz = norms.through_tail(block, tail, gate, dys, shape)
+        norms.add_sums(block, block.of(images), centre, dz, sums)
+    norms.finish_sums(plan, all_sums)
     return plan.run()
 
 
-def norm_dx(
-    x: Array,
-    mean: Array,
-    gain: Array,
-    shift: Array,
-    slope: Array,
-    passed: Any,
-    dy: Array,
-    tail: Tail,
-) -> Any:
+def norm_dx(x: Array, *arguments: Any) -> Any:
+    *factors, passed, dy, tail = arguments
     plan, shape, stage = _begin(x)
-    images, vectors = (
-        plan.input(x, shape),
-        [plan.input(mean, shape[-1:]), plan.input(gain, shape[-1:])],
-    )
-    by_image = [plan.input(each, shape[::3])[:, None] for each in (shift, slope)]
+    views = norms.dx_inputs(plan, shape, x, *factors)
     gate, dys = steps.tail_inputs(plan, tail, shape, passed, dy)
     dx = plan.output(shape)
     for block in stage:
-        own, dz = block.of(images), _dz(block, tail, gate, dys, shape)
-        factors = (_by_line(each, own) for each in (*vectors, *map(block.of, by_image)))
-        block.run("norm_dx", own("rrtc"), *factors, dz("rrtc"), block.of(dx)("rrtc"))
+        norms.dx(block, views, norms.through_tail(block, tail, gate, dys, shape), block.of(dx))
     return plan.run()
 
 
@@ -123,14 +105,3 @@ def _begin(x: Array, shape: Shape | None = None) -> tuple[Plan, Shape, Stage]:
     count, image = math.prod(shape[:-3]), shape[-3:]
     work = PASS_WORK * math.prod(shape) / plan.lanes
     return plan, (count, *image), plan.stage(count, steps.block_of(plan, image), work)
-
-
-def _dz(block: Block, tail: Tail, passed: View | None, dy: View, shape: Shape) -> View:
-    if tail == Tail():
-        return block.of(dy)
-    return steps.gradient(block, tail, passed, dy, shape)[..., : shape[-1]]
-
-
-def _by_line(vector: View, images: View) -> Any:
-    """One value a channel, repeated for each line of pixels."""
-    return vector.broadcast((*images.shape[:2], images.shape[-1]))()

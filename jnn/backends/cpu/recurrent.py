@@ -17,15 +17,13 @@ def recurrent_forward(a: Array, weight: Array, bias: Array, cell: Cell) -> Any:
     plan, (features, width) = Plan(a.dtype), weight.shape
     inputs, biases = plan.images(a, 1), plan.input(bias, (width,))
     weights = widened(plan, plan.input(weight, weight.shape))
-    y, saved = (plan.output((*inputs.shape[:2], n * features)) for n in (1, cell.saves))
+    y, *saved = (plan.output((*inputs.shape[:2], n * features)) for n in (1, cell.saves) if n)
     for block, state, now in _loops(plan, y.shape, cell, 1):
         u = block.scratch((state.shape[0], width))[0]
         product(block, state[:, 0]("rt"), weights("tc"), u(), biases)
-        gates = (
-            each.reshape(state.shape[0], -1, features)
-            for each in (now(inputs), u, state, now(y), now(saved))
-        )
-        block.run(f"{cell.name}_forward", *(each("rtc") for each in gates))
+        views = now(inputs), u, state, now(y), *map(now, saved)
+        gates = [each.reshape(state.shape[0], -1, features)("rtc") for each in views]
+        block.run(f"{cell.name}_forward", *gates, *[] if saved else [None])
     return plan.run()
 
 

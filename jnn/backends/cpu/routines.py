@@ -225,6 +225,28 @@ def norm_sums(x: Operand, mean: Operand, dz: Operand, plain: Operand, weighted: 
             weighted[r, c] += second
 
 
+def rectified_sums(
+    x: Operand,
+    dy: Operand,
+    dz: Operand,
+    mean: Operand,
+    gain: Operand,
+    bias: Operand,
+    plain: Operand,
+    weighted: Operand,
+) -> None:
+    """dz = dy where `normalise` gave more than zero, and the `norm_sums` of that."""
+    for r in range(x.rows):
+        for c in range(0, x.width, x.lanes):
+            centre, slope, shift, first, second = mean[r, c], gain[r, c], bias[r, c], x.zero, x.zero
+            for t in range(x.terms):
+                distance = x[r, t, c] - centre
+                dz[r, t, c] = value = where(distance * slope + shift <= 0, 0, dy[r, t, c])
+                first, second = first + value, second + value * distance
+            plain[r, c] += first
+            weighted[r, c] += second
+
+
 def norm_dx(
     x: Operand,
     mean: Operand,

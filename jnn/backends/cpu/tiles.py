@@ -63,14 +63,18 @@ def product_tile(
                         builder.icmp_signed("<=", left, INT64(n))
                         for n in (height, 2 * height, heights[-1])
                     )
-                    fits = builder.and_(fits, builder.select(tall, once, twice))
+                    suits = builder.select(tall, once, twice)
+                    if height == heights[-1] - 1:  # nearly as fast, so it is worth an even fit
+                        spare = builder.urem(left, INT64(height))
+                        suits = builder.or_(suits, builder.icmp_signed("==", spare, INT64(0)))
+                    fits = builder.and_(fits, suits)
                 with builder.if_then(fits):
                     _multiply(
                         builder,
                         (height, int(width)),
                         operands,
                         tile,
-                        *values[5:7],
+                        values[5:7],
                         by_column.literal_value,
                     )
                     chosen.add_incoming(INT64(height), builder.block)
@@ -88,11 +92,10 @@ def _multiply(
     size: tuple[int, int],
     operands: list[Memory],
     tile: Tile,
-    add: Any,
-    relu: Any,
+    flags: Any,
     by_column: bool,
 ) -> None:
-    (height, width), (a, b, bias, out) = size, operands
+    (height, width), (a, b, bias, out), (add, relu) = size, operands, flags
     row, column, _, first, last, ahead, pace = tile
     # The tables repeat their last row, so a tile that hangs over the end computes that row again.
     lanes, zero = out.lanes, out.kind.vector.llvm(None)

@@ -13,6 +13,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -80,8 +81,7 @@ class Winograd(Direct):
 
     def forward(
         self, block: Block, x: View, weights: View, bias: View | None, z: View, relu: bool
-    ) -> View:
-        x = padded(block, x, *self._margin)
+    ) -> None:
         inputs, outputs = self._input_tiles(x), self._output_tiles(z)
         for tiles, v, m in self._chunks(block):
             transform(block, self._matrices[1], inputs[tiles], v("trc"))
@@ -90,16 +90,24 @@ class Winograd(Direct):
                 centre = m[self.side + 1, :, : self.features]
                 block.each("finish", [centre, bias.broadcast(centre.shape), centre], False)
             transform(block, self._matrices[0], m("trc"), outputs[tiles], relu=relu)
-        return x
 
-    def add_dparams(self, block: Block, x: View, dz: View, sums: View, lines: View | None) -> None:
-        inputs, outputs = self._input_tiles(padded(block, x, *self._margin)), self._output_tiles(dz)
+    def gradients(
+        self, block: Block, x: Any, dz: View, sums: Any, lines: Any, weights: Any, dx: Any
+    ) -> None:
+        if dx:
+            block.fill(dx)
         for tiles, v, dm in self._chunks(block):
-            transform(block, self._matrices[1], inputs[tiles], v("trc"))
-            transform(block, self._matrices[0].T, outputs[tiles], dm("trc"))
-            product(block, v[..., : self.channels]("str"), dm("stc"), sums("src"), add=True)
+            transform(block, self._matrices[0].T, self._output_tiles(dz)[tiles], dm("trc"))
+            if x:
+                transform(block, self._matrices[1], self._input_tiles(x)[tiles], v("trc"))
+                product(block, v[..., : self.channels]("str"), dm("stc"), sums("src"), add=True)
             if lines:
                 block.run("total", dm[self.side + 1]("tc"), lines[0](), lines[0]())
+            if dx:
+                product(block, dm[..., : self.features]("srt"), weights("stc"), v("src"))
+                transform(
+                    block, self._matrices[1].T, v("trc"), self._input_tiles(dx)[tiles], add=True
+                )
 
     def dweight(self, block: Block, sums: View, dweight: View) -> None:
         with cropped(block, dweight) as wide:
@@ -108,21 +116,12 @@ class Winograd(Direct):
     def transposed_weights(self, weight: View) -> View:
         return self._transformed(transposed(self.plan, weight))
 
-    def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
-        with cropped(block, dx, *self._margin) as whole:
-            block.fill(whole)
-            inputs, outputs = self._input_tiles(whole), self._output_tiles(dz)
-            for tiles, dv, dm in self._chunks(block):
-                transform(block, self._matrices[0].T, outputs[tiles], dm("trc"))
-                product(block, dm[..., : self.features]("srt"), weights("stc"), dv("src"))
-                transform(block, self._matrices[1].T, dv("trc"), inputs[tiles], add=True)
-
     @property
     def _matrices(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return matrices(self.side, self.window.size[0])
 
     @property
-    def _margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def margin(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         return tuple(n + self.side - self.step for n in self.extent), self.window.before
 
     def _input_tiles(self, x: View) -> Operand:
