@@ -1,6 +1,6 @@
 """Neural networks in JAX whose backward pass is ordinary code."""
 
-from jnn import datasets, models, plots, recipes, rules
+from jnn import augment, curvature, datasets, models, plots, recipes, rules
 from jnn.backprop.check import gradcheck
 from jnn.backprop.features import saliency, strongest_features
 from jnn.backprop.functions import per_example_grads, per_example_norms, value_and_grad
@@ -74,8 +74,10 @@ __all__ = [
     "Tied",
     "Training",
     "Upsample",
+    "augment",
     "binary_cross_entropy",
     "cross_entropy",
+    "curvature",
     "datasets",
     "evaluate",
     "fit",

@@ -98,8 +98,8 @@ def shares_of(losses: Array, *weights: Array | None) -> Array:
 
 def cross_entropy_value(outputs: Value, y: Value) -> Array:
     """-Σ t log softmax(z) over the last axis; the mean of that over any axes in between."""
-    z, targets, counts = _aligned(outputs, y)
-    shifted, _, total = _softmax_parts(z)
+    z, targets, counts = aligned(outputs, y)
+    shifted, _, total = softmax_parts(z)
     if are_labels(targets.shape, z.shape):
         labels = jnp.where(
             is_class(targets, z), targets.reshape(total.shape).astype("i4"), z.shape[-1]
@@ -108,21 +108,21 @@ def cross_entropy_value(outputs: Value, y: Value) -> Array:
     else:
         t = targets_like(z, targets)
         terms = t * jnp.where(t == 0, 0, jnp.log(total) - shifted)
-    return _per_example(terms, counts) / _positions(z, counts)
+    return _per_example(terms, counts) / positions(z, counts)
 
 
 def cross_entropy_gradient(outputs: Value, y: Value) -> Value:
     """softmax(z) Σ t - t."""
-    z, targets, counts = _aligned(outputs, y)
-    t, (_, e, total) = targets_like(z, targets), _softmax_parts(z)
+    z, targets, counts = aligned(outputs, y)
+    t, (_, e, total) = targets_like(z, targets), softmax_parts(z)
     mass = 1 if are_labels(targets.shape, z.shape) else t.sum(-1, keepdims=True)
-    dz = _where_counted(e * (mass / total) - t, counts)
-    return gradient_for(outputs, scale_rows(dz, 1 / _positions(z, counts)) if z.ndim > 2 else dz)
+    dz = where_counted(e * (mass / total) - t, counts)
+    return gradient_for(outputs, scale_rows(dz, 1 / positions(z, counts)) if z.ndim > 2 else dz)
 
 
 def binary_cross_entropy_value(outputs: Value, y: Value) -> Array:
     """Σ t softplus(-z) + (1 - t) softplus(z) over the outputs."""
-    z, targets, counts = _aligned(outputs, y)
+    z, targets, counts = aligned(outputs, y)
     t = targets_like(z, targets)
     miss = jnp.where(t == 0, 0, jnp.logaddexp(0, -z))
     false_alarm = jnp.where(t == 1, 0, jnp.logaddexp(0, z))
@@ -131,8 +131,8 @@ def binary_cross_entropy_value(outputs: Value, y: Value) -> Array:
 
 def binary_cross_entropy_gradient(outputs: Value, y: Value) -> Value:
     """sigmoid(z) - t."""
-    z, targets, counts = _aligned(outputs, y)
-    return gradient_for(outputs, _where_counted(lax.logistic(z) - targets_like(z, targets), counts))
+    z, targets, counts = aligned(outputs, y)
+    return gradient_for(outputs, where_counted(lax.logistic(z) - targets_like(z, targets), counts))
 
 
 def squared_error_value(outputs: Value, y: Value) -> Array:
@@ -142,8 +142,8 @@ def squared_error_value(outputs: Value, y: Value) -> Array:
 
 def squared_error_gradient(outputs: Value, y: Value) -> Value:
     """y - t."""
-    z, targets, counts = _aligned(outputs, y)
-    return gradient_for(outputs, _where_counted(z - targets_like(z, targets), counts))
+    z, targets, counts = aligned(outputs, y)
+    return gradient_for(outputs, where_counted(z - targets_like(z, targets), counts))
 
 
 cross_entropy = Loss(cross_entropy_value, cross_entropy_gradient, check_distributions)
@@ -157,28 +157,32 @@ def row_weights(loss: Loss, outputs: Value, y: Value) -> Array | None:
     """A row's cross-entropy is a mean over its tokens, so it counts as often as it has them."""
     if loss != cross_entropy or (counts := counted(outputs, y)) is None:
         return None
-    return _per_example(counts.astype(values_of(outputs).dtype), None)
+    return _per_example(counts.astype(jnp.float32), None)
 
 
-def _aligned(outputs: Value, y: Value) -> tuple[Array, Array, Array | None]:
+def total_weight(tokens: Array | None, weight: Array | None) -> Array | None:
+    return None if tokens is None else (tokens if weight is None else tokens * weight).sum()
+
+
+def aligned(outputs: Value, y: Value) -> tuple[Array, Array, Array | None]:
     return values_of(outputs), values_of(y), counted(outputs, y)
 
 
-def _softmax_parts(z: Array) -> tuple[Array, Array, Array]:
+def softmax_parts(z: Array) -> tuple[Array, Array, Array]:
     """z less its largest, the exponential of that, and the sum of those."""
     shifted = z - lax.stop_gradient(z.max(-1, keepdims=True))
     return shifted, (e := jnp.exp(shifted)), e.sum(-1, keepdims=True)
 
 
-def _where_counted(values: Array, counts: Array | None) -> Array:
+def where_counted(values: Array, counts: Array | None) -> Array:
     return values if counts is None else jnp.where(counts, values, 0)
 
 
 def _per_example(values: Array, counts: Array | None) -> Array:
-    return _where_counted(values, counts).sum(tuple(range(1, values.ndim)))
+    return where_counted(values, counts).sum(tuple(range(1, values.ndim)))
 
 
-def _positions(z: Array, counts: Array | None) -> Array:
+def positions(z: Array, counts: Array | None) -> Array:
     """How many count in each row, or 1 if none does."""
     if counts is None:
         return jnp.full(len(z), math.prod(z.shape[1:-1]), z.dtype)

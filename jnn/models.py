@@ -108,7 +108,7 @@ def sample(
 
     A temperature of 0 takes the likeliest.
     """
-    ids = [int(each) for each in prompt]
+    ids = np.asarray(prompt).tolist()
     context = next(layer.length for _, layer in model.walk() if isinstance(layer, Positions))
     if not ids or temperature < 0:
         raise ValueError("sample needs a prompt of one id or more, and a temperature of 0 or more")

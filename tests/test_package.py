@@ -6,7 +6,7 @@ import jnn
 from tests.helpers import ROOT, finished, python
 
 ORDER = """version text memory host files core layers backends targets losses backprop rules
-    storage.tensors training datasets models recipes storage plots cli"""
+    storage.tensors training augment curvature datasets models recipes storage plots cli"""
 
 
 def test_importing_starts_and_changes_nothing():
@@ -70,6 +70,8 @@ def test_no_backward_of_jnns_own_uses_autodiff():
         "jnn.backprop.comparisons",  # the oracle
         "jnn.core.autodiff",  # for a user's layer or loss with no gradient
         "jnn.backprop.apply",  # for jax.jvp, which has no backward
+        "jnn.training.hooks",  # of the user's objective, down to `apply`
+        *(f"jnn.curvature.{name}" for name in ("gauss_newton", "hessian", "output_space")),  # jvp
         "jnn.backends.gpu",  # to reach cuDNN's backward
         "jnn.backends.seam",  # for derivatives of a backward
     }

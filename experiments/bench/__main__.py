@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import jnn
-from experiments.bench import report
+from experiments.bench import cases, report
 from experiments.bench.cases import CASES, Case
 
 LIBRARIES = ["jnn", "one-core", "torch", "flax", "equinox", "sklearn"]
@@ -55,13 +54,7 @@ def examples(case: Case) -> dict[str, np.ndarray]:
     if case.is_xor:
         x, y = jnn.datasets.xor()[0]
         return {"x": x, "y": y[:, None].astype(np.float32)}
-    x, y = (a[: case.rows] for a in jnn.datasets.mnist()[0])
-    if math.prod(case.shape) != x[0].size:
-        x = np.random.default_rng(0).random((case.rows, *case.shape), np.float32)
-    if case.labels:
-        y = np.random.default_rng(1).integers(10, size=(case.rows, *case.labels), dtype=np.int32)
-    x = (x * case.ids).astype(np.int32) if case.ids else x
-    return {"x": x.reshape(case.rows, *case.shape), "y": y}
+    return dict(zip("xy", cases.examples(case, *jnn.datasets.mnist()[0]), strict=True))
 
 
 def measure(name: str, data: str, options: argparse.Namespace) -> dict[tuple[str, str], Any]:

@@ -120,6 +120,17 @@ def _leaves(layers: list[Spec]) -> Iterator[Spec]:
         yield from _leaves(sum(layer[1:], [])) if is_container else [layer]
 
 
+def examples(case: Case, x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """MNIST's rows where the shapes allow, and otherwise random ones."""
+    rng, x, y = np.random.default_rng(0), x[: case.rows], y[: case.rows]
+    if math.prod(case.shape) != x[0].size:
+        x = rng.random((case.rows, *case.shape), np.float32)
+    if case.labels:
+        y = rng.integers(10, size=(case.rows, *case.labels), dtype=np.int32)
+    x = (x * case.ids).astype(np.int32) if case.ids else x
+    return x.reshape(case.rows, *case.shape), y
+
+
 def _two(first: Spec, second: Spec, *sizes: int) -> list[Spec]:
     return [first, RELU, POOL, second, RELU, POOL, FLATTEN, *head(*sizes)]
 

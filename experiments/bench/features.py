@@ -24,6 +24,14 @@ GROUPS = {
     + ["torch norms 784-256-10"],
     "norms-convnet": [f"jax gradients convnet {way}" for way in ("norms", "mean", "vmap")]
     + ["torch norms convnet"],
+    "norms-transformer": ["jax gradients transformer norms", "jax gradients transformer mean"]
+    + ["torch norms transformer"],
+    **{
+        f"{way}-{name}": [f"{library} curvature {name} {way}" for library in ("jax", "torch")]
+        for name in ("784-256-10", "convnet")
+        for way in ("diagonal", "sampled-diagonal", "kfac", "sampled-kfac")
+    },
+    "hooks": [f"jax step resnet-20 {way}" for way in ("backprop", "monitor", "augment")],
     "rules-mlp": [f"jax step 784-256-10 {way}" for way in ("backprop", "fa", "dfa", "sign")],
     "rules-convnet": [f"jax step convnet {way}" for way in ("backprop", "fa", "dfa", "sign")],
     "bfloat16": ["jax step fast backprop", "jax step fast bfloat16"],

@@ -7,13 +7,14 @@ import time
 import timeit
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 import optax
 
 import jnn
-from experiments.bench.cases import CASES
+from experiments.bench.cases import CASES, examples
 from experiments.bench.with_jnn import Contestant, build
 from experiments.bench.worker import mnist, rate, warm_seconds
 
@@ -58,11 +59,33 @@ def step(folder: str, name: str, way: str) -> Found:
         "fa": {"rule": jnn.rules.FeedbackAlignment()},
         "dfa": {"rule": jnn.rules.DirectFeedbackAlignment()},
         "sign": {"rule": jnn.rules.SignSymmetry()},
+        "augment": {"augment": [partial(jnn.augment.shift, pixels=4), jnn.augment.flip]},
+        "monitor": {"monitor": _gradient_norms},
         "bfloat16": {"compute_dtype": "bfloat16"},
     }[way]
     case, data = CASES[name], _rows(folder, name, CASES[name].rows)
     fit = partial(_fit(Contestant(case, *data, "fit")), **options)
     return {"seconds": warm_seconds(fit) / case.steps}
+
+
+def _gradient_norms(step: Any) -> dict[str, jax.Array]:
+    records = step.trace.items()
+    return {
+        path: optax.tree.norm(r.dparams)
+        for path, r in records
+        if "weight" in r.dparams or "scale" in r.dparams
+    }
+
+
+def curvature(folder: str, name: str, way: str) -> Found:
+    """Of one batch, from arrays on the host."""
+    (model, params), (x, y) = build(CASES[name]), _rows(folder, name, CASES[name].batch)
+    function = jnn.curvature.kfac if "kfac" in way else jnn.curvature.ggn_diagonal
+    call = partial(
+        function, model, params, x, y, key=jax.random.key(0) if "sampled" in way else None
+    )
+    call()
+    return {"seconds": 1 / rate(lambda: len([jax.block_until_ready(list(call().values()))]))}
 
 
 def many(folder: str, name: str, count: str, way: str) -> Found:
@@ -127,8 +150,10 @@ def table(folder: str, reader: str) -> Found:
 
 
 def _rows(folder: str, name: str, rows: int) -> tuple[np.ndarray, np.ndarray]:
-    x, y = jnn.datasets.xor()[0] if CASES[name].is_xor else mnist(folder)[:2]
-    return x[:rows].reshape(-1, *CASES[name].shape), y[:rows]
+    x, y = (
+        jnn.datasets.xor()[0] if CASES[name].is_xor else examples(CASES[name], *mnist(folder)[:2])
+    )
+    return x[:rows], y[:rows]
 
 
 def _fit(job: Contestant) -> partial:

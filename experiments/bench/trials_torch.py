@@ -5,7 +5,7 @@ import timeit
 import torch
 from torch import Tensor, func, nn
 
-from experiments.bench.cases import CASES
+from experiments.bench.cases import CASES, examples
 from experiments.bench.with_torch import Contestant, build, tensor
 from experiments.bench.worker import mnist, rate
 
@@ -42,6 +42,26 @@ def norms(folder: str, name: str) -> Found:
     return {"seconds": 1 / rate(lambda: len([func.vmap(norm)(*batch).cpu()]))}
 
 
+def curvature(folder: str, name: str, way: str) -> Found:
+    """By BackPACK."""
+    from backpack import backpack, extend, extensions
+
+    kinds = {"diagonal": "DiagGGNExact", "sampled-diagonal": "DiagGGNMC", "kfac": "KFLR"}
+    extension, job = getattr(extensions, kinds.get(way, "KFAC")), _job(folder, name)
+    for layer in job.model:
+        layer.inplace = False
+    model, loss, (x, y) = extend(job.model), extend(nn.CrossEntropyLoss()), job.batches[0]
+
+    def once() -> int:
+        model.zero_grad()
+        with backpack(extension()):
+            loss(model(x), y).backward()
+        return 1
+
+    once()
+    return {"seconds": 1 / rate(once, 1.5)}
+
+
 def many(folder: str, name: str, count: str, way: str) -> Found:
     """Several models: one model's time multiplied, or all mapped together for a part of the job."""
     case, job = CASES[name], _job(folder, name)
@@ -65,9 +85,9 @@ def many(folder: str, name: str, count: str, way: str) -> Found:
 
 
 def _job(folder: str, name: str) -> Contestant:
-    x, y = mnist(folder)[:2]
-    return Contestant(CASES[name], x.reshape(-1, *CASES[name].shape), y, "eager")
+    return Contestant(CASES[name], *examples(CASES[name], *mnist(folder)[:2]), "eager")
 
 
 def _loss(model: nn.Module, params: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(func.functional_call(model, params, x), y)
+    logits = func.functional_call(model, params, x)
+    return nn.functional.cross_entropy(logits.flatten(0, -2), y.flatten())

@@ -21,6 +21,7 @@ class OnColumn(Layer):
         property(lambda self: self.fused.linear),
         property(lambda self: self.fused.modal),
     )
+    kind = property(lambda self: self.fused.kind)
     stepwise = property(lambda self: self.fused.stepwise)
     lengths_after = property(lambda self: self.fused.lengths_after)
     mixes_rows = property(lambda self: self.fused.mixes_rows)

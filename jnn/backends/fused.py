@@ -29,7 +29,7 @@ from jnn.core.padding import gradient_for, is_padded, values_of
 from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
 from jnn.layers.attention import Attention, heads_backward, heads_forward
 from jnn.layers.conv import conv_window
-from jnn.layers.dense import check_features
+from jnn.layers.dense import TransposedDense, check_features
 from jnn.layers.norm import checked
 from jnn.layers.pool import GlobalAvgPool
 from jnn.layers.recurrent import Recurrent, recurrent_backward, recurrent_forward
@@ -70,6 +70,7 @@ class Fused(Layer):
     def parts(self) -> list[Layer]:
         return [part for part in (self.layer, self.tail.pool) if part]
 
+    kind = property(lambda self: self.parts[0].kind)
     stepwise = property(lambda self: all(part.stepwise for part in self.parts))
 
     def lengths_after(self, lengths: Array, shape: Shape) -> Array:
@@ -186,9 +187,20 @@ class FusedDense(Fused):
 
     def _backward(self, params: Params, saved: Any, dy: Array, tail: Tail) -> tuple[Params, Array]:
         x, dz = saved[-1], self.dz(saved, dy)
-        dweight = matmul_over_rows(_matrix(x), _matrix(dz), None, MatmulSettings(transpose_a=True))
+        dweight = summed_products(x, dz)
         dx = matmul(dz, params["weight"], None, MatmulSettings(transpose_b=True))
         return named(dweight, column_sums(dz, None) if "bias" in params else None), dx
+
+
+class FusedTransposedDense(TransposedDense):
+    def forward(self, params: Params, x: Array) -> tuple[Array, Array]:
+        check_features({"weight": params["weight"].T}, x)
+        x = as_float(x, params["weight"].dtype)
+        return matmul(x, params["weight"], None, MatmulSettings(transpose_b=True)), x
+
+    def backward(self, params: Params, x: Array, dy: Array) -> tuple[Params, Array]:
+        dx = matmul(dy, params["weight"], None, MatmulSettings())
+        return {"weight": summed_products(dy, x)}, dx
 
 
 class FusedNorm(Fused):
@@ -306,6 +318,11 @@ class FusedResidual(Residual):
             part, dskip = self.backward_child("shortcut", params, saved["shortcut"], dskip)
             dparams = trees.add(dparams, part)
         return dparams, add_gradients(dskip, dx)
+
+
+def summed_products(a: Array, b: Array) -> Array:
+    """aᵀ b, over all the leading axes."""
+    return matmul_over_rows(_matrix(a), _matrix(b), None, MatmulSettings(transpose_a=True))
 
 
 def _matrix(x: Array) -> Array:

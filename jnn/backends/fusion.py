@@ -21,6 +21,7 @@ from jnn.backends.fused import (
     FusedRecurrent,
     FusedResidual,
     FusedTranspose,
+    FusedTransposedDense,
 )
 from jnn.backends.gpu import with_vendors_attention
 from jnn.backends.joined import JoinedConv, JoinedNorm
@@ -35,18 +36,21 @@ from jnn.core.wrapper import Wrapper, unwrapped
 from jnn.layers.activation import ReLU
 from jnn.layers.attention import Attention
 from jnn.layers.conv import Conv, ConvTranspose
-from jnn.layers.dense import Dense
+from jnn.layers.dense import Dense, TransposedDense
 from jnn.layers.norm import BatchNorm
 from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from jnn.layers.recurrent import GRU, LSTM
 from jnn.layers.window import sizes
 
 
-def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = False) -> Layer:
+def accelerated(
+    model: Layer, exact_ties: bool = False, forward_only: bool = False, apart: bool = False
+) -> Layer:
     """Return a model that computes the same from the same parameters, on the device's kernels.
 
     With ``exact_ties`` a convolution gives equal bits for equal windows, which may be slower.
     With ``forward_only`` the work that only a backward pass needs is left out.
+    With ``apart`` no layer takes on another's work, so each has its own output and dy.
     """
     if not on_cpu():
         return model.map(lambda path, layer: with_vendors_attention(layer))
@@ -66,6 +70,8 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
         if type(layer) in (LSTM, GRU):
             cell = layer.cell._replace(saves=0) if forward_only else layer.cell
             return changed(FusedRecurrent.__new__(FusedRecurrent), **vars(layer), cell=cell)
+        if type(layer) is TransposedDense:
+            return FusedTransposedDense()
         if computes_as(layer, Dense) and is_ours(type(layer)):
             return FusedDense(layer, empty, after_conv=has_conv)
         if type(layer) is GlobalAvgPool:
@@ -78,7 +84,8 @@ def accelerated(model: Layer, exact_ties: bool = False, forward_only: bool = Fal
             window = sizes(layer.window, "window")
             fits = len(window) <= 2 and math.prod(window) <= MOST_POSITIONS
             return Fused(tail=empty._replace(pool=layer)) if fits else layer
-        return _with_tails(layer, empty) if computes_as(layer, Sequential, Residual) else layer
+        is_chain = computes_as(layer, Sequential, Residual) and not apart
+        return _with_tails(layer, empty) if is_chain else layer
 
     return model.map(fused).map(lambda path, layer: _on_columns(layer))
 

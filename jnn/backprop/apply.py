@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jnn.backends.fusion import accelerated
+from jnn.backends.fusion import accelerated, for_whole_backward
 from jnn.backprop.objective import parameter_gradients
 from jnn.core import trees
 from jnn.core.arrays import Value, gradient_like, is_float
@@ -33,18 +33,25 @@ def apply(model: Layer, params: Params, x: Value, training: Training | None) -> 
     has_statistics = training and any(map(trees.is_statistic, trees.flatten(params)))
     # XLA drops this pass if the statistics go unused, and otherwise merges it with the other.
     fixed = lax.stop_gradient((params, x)) if has_statistics else ()
-    running = Pass(accelerated(model), *fixed, training).running() if fixed else {}
+    running = (
+        Pass(fast_path(model, params, x, training), *fixed, training).running() if fixed else {}
+    )
     return _outputs(model, params, x, training), running
+
+
+def fast_path(model: Layer, params: Params, x: Value, training: Training | None) -> Layer:
+    """Out of training it is often only dx that is wanted."""
+    return for_whole_backward(model, params, x) if training else accelerated(model)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _outputs(model: Layer, params: Params, x: Value, training: Training | None) -> Value:
-    return forward(accelerated(model), params, x, training)[0]
+    return forward(fast_path(model, params, x, training), params, x, training)[0]
 
 
 @_outputs.defjvp
 def _outputs_and_tangents(model: Layer, point: Any, tangents: Any) -> tuple[Value, Value]:
-    fast = accelerated(model)
+    fast = fast_path(model, *point)
     y, saved = forward(fast, *point)
     known, structure = jax.tree.flatten((y, point, keeping_constants(saved)))
 

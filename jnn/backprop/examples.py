@@ -34,7 +34,7 @@ def example_grads(forward: Pass, visits: list[Visit]) -> Params:
     flat = trees.flatten(forward.params)
     found = {path: jnp.zeros((rows, *a.shape), a.dtype) for path, a in flat.items()}
     for group in uses_by_parameter(forward, visits, lambda path: not trees.is_statistic(path)):
-        of_row, by_row = _gradient_by_row(group)
+        of_row, by_row = gradient_by_row(group)
         found |= jax.vmap(of_row)(by_row)
     return trees.cast_like(trees.merge(forward.params, trees.unflatten(found)), forward.params)
 
@@ -140,7 +140,7 @@ def _squared_norms(group: list[Use], rows: int) -> Array:
             # |Σ xₜᵀ dₜ|² = Σ (xₛ·xₜ)(dₛ·dₜ), so no gradient need be built.
             weight = (_gram(inputs) * _gram(cotangents)).sum((1, 2))
             return weight * ("weight" in group[0].places) + (biased.sum(1) ** 2).sum(1)
-    of_row, by_row = _gradient_by_row(group)
+    of_row, by_row = gradient_by_row(group)
     size = 4 * sum(a.size for use in group for a in jax.tree.leaves(use.visit.params))
     return lax.map(
         lambda row: sum((widened(d) ** 2).sum() for d in of_row(row).values()),
@@ -155,7 +155,7 @@ def _gram(vectors: Array) -> Array:
     return jnp.einsum("nsc,ntc->nst", vectors, vectors)
 
 
-def _gradient_by_row(group: list[Use]) -> tuple[Callable[[Any], dict[str, Array]], Any]:
+def gradient_by_row(group: list[Use]) -> tuple[Callable[[Any], dict[str, Array]], Any]:
     """Return a function from one row's values to its gradients by place, and those of all rows."""
     functions, by_row = zip(*(_layer_by_row(use.visit) for use in group), strict=True)
 

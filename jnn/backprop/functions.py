@@ -10,7 +10,7 @@ from jax import Array
 
 from jnn.backends.fusion import accelerated, for_whole_backward
 from jnn.backprop.examples import example_grads, example_norms, refuse_mixed_rows
-from jnn.backprop.objective import Batch, Objective
+from jnn.backprop.objective import Batch, Gradient, Objective
 from jnn.backprop.rule import Rule
 from jnn.core.arrays import Value, count_rows
 from jnn.core.checks import is_one_example, outputs_for
@@ -74,12 +74,13 @@ def per_example_norms(model: Layer, loss: Loss) -> Callable[..., Array]:
 
 
 def on_kernels(objective: Objective) -> Objective:
-    return changed(objective, model=accelerated(objective.model))
+    apart = bool(objective.rule and objective.rule.changes_updates)
+    return changed(objective, model=accelerated(objective.model, apart=apart))
 
 
 def gradient_on_kernels(
     objective: Objective, params: Params, batch: Batch, training: Any, feedback: Any
-) -> tuple[Array, Params, Params]:
+) -> Gradient:
     """`Objective.gradient`, as fast as its options allow."""
     if not training or any(
         (objective.rule, objective.clip, objective.frozen, objective.compute_dtype is not None)
@@ -123,7 +124,7 @@ def _needs_feedback(objective: Any, example: Any) -> bool:
 
 @compiled
 def _gradient(objective: Objective, *arguments: Any) -> Any:
-    return sharded_by_xla(functools.partial(gradient_on_kernels, objective), *arguments)
+    return sharded_by_xla(lambda *a: gradient_on_kernels(objective, *a)[:3], *arguments)
 
 
 def _per_example(

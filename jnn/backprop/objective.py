@@ -30,6 +30,13 @@ class Batch(NamedTuple):
     weight: Any = None
 
 
+class Gradient(NamedTuple):
+    loss: Array  # the batch's mean
+    grads: Params
+    running: Params  # the new statistics
+    outputs: Value
+
+
 @dataclass(frozen=True)
 class Objective:
     """The loss of a batch, and the direction that the backward pass gives for lowering it."""
@@ -47,18 +54,22 @@ class Objective:
             raise ValueError(f"clip must be a positive norm, got {self.clip!r}")
         if not isinstance(self.rule, Rule | None):
             raise TypeError(f"rule must be like jnn.rules.FeedbackAlignment(), got {self.rule!r}")
+        if self.clip and self.rule and self.rule.changes_updates:
+            raise ValueError(
+                "clip measures each example's gradient, and this rule's update is none"
+            )
 
     def gradient(
         self, params: Params, batch: Batch, training: Training | None, feedback: Params | None
-    ) -> tuple[Array, Params, Params]:
-        """Return the mean loss, the gradients, and the new running statistics."""
+    ) -> Gradient:
         forward = self.forward(params, batch.x, training)
         each_loss = self.losses(forward, batch.y)
         shares = self.shares(forward, batch, each_loss)
         doutputs = self.doutputs(forward, batch.y, self._clipped(shares, forward, batch, feedback))
         grads, _ = self.backward(forward, doutputs, feedback)
         running = forward.running() if training else {}
-        return (each_loss * shares).sum(), parameter_gradients(grads, params), running
+        loss = (each_loss * shares).sum()
+        return Gradient(loss, parameter_gradients(grads, params), running, forward.outputs)
 
     def forward(self, params: Params, x: Value, training: Training | None) -> Pass:
         if self.compute_dtype is not None:

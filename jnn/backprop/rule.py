@@ -20,9 +20,9 @@ from jnn.core.visits import Visit, backpropagate
 
 @dataclass(frozen=True)
 class Rule:
-    """Decides what each Dense and Conv layer sends back to the layer before it.
+    """Decides what each Dense and Conv layer sends back to the layer before it, and how it learns.
 
-    This base class is backpropagation. A subclass overrides any of the first three methods.
+    This base class is backpropagation. A subclass overrides any of the first four methods.
     """
 
     def init(self, key: Array, site: Site, outputs: Shape) -> Params:
@@ -36,6 +36,17 @@ class Rule:
     def send(self, dx: Array, error: Array, feedback: Params) -> Array:
         """Return what to send back in place of ``dx``. ``error`` is the output's gradient."""
         return dx
+
+    def update(self, visit: Visit, error: Array, feedback: Params) -> Params:
+        """Return what the optimizer gets in place of the layer's gradient, ``visit.dparams``.
+
+        ``visit`` also has the layer's ``x``, ``y``, ``dy`` and ``params``.
+        """
+        return visit.dparams
+
+    @property
+    def changes_updates(self) -> bool:
+        return type(self).update is not Rule.update
 
     def feedback(self, key: Array, model: Layer, shape: Any) -> Params:
         """Return the feedback of a whole model, by the paths of its layers."""
@@ -61,4 +72,5 @@ class Rule:
         feedback, true = trees.at(feedback, visit.path), visit.params["weight"]
         weight = self.weight(true, feedback).astype(true.dtype)
         dparams, dx = backpropagate(visit._replace(params=visit.params | {"weight": weight}))
+        dparams = self.update(visit._replace(dparams=dparams, dx=dx), error, feedback)
         return dparams, self.send(dx, error, feedback).astype(dx.dtype)

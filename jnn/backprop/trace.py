@@ -149,7 +149,7 @@ def traced(
     losses = objective.losses(forward, batch.y)
     shares = objective.shares(forward, batch, losses)
     backward = objective.backward(forward, objective.doutputs(forward, batch.y, shares), feedback)
-    return _recorded(forward, *backward, (losses * shares).sum())
+    return recorded(forward, *backward, (losses * shares).sum())
 
 
 @compiled
@@ -158,12 +158,12 @@ def _traced_from(
 ) -> Trace:
     forward = objective.forward(params, x, training)
     if cotangent is None:
-        return _recorded(forward, None, [], None)
+        return recorded(forward, None, [], None)
     doutputs = gradient_like(cotangent, forward.outputs)
-    return _recorded(forward, *objective.backward(forward, doutputs, feedback), None)
+    return recorded(forward, *objective.backward(forward, doutputs, feedback), None)
 
 
-def _recorded(forward: Pass, grads: Params | None, returns: list[Visit], loss: Any) -> Trace:
+def recorded(forward: Pass, grads: Params | None, returns: list[Visit], loss: Any) -> Trace:
     """A layer that ran twice is shown as it first ran, and with the whole of its dparams."""
     back, flat = {visit.path: visit for visit in returns}, trees.flatten(grads)
     records: dict[str, Record] = {}

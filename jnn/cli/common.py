@@ -7,14 +7,15 @@ import json
 import math
 import runpy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 from typer import Option
 
-from jnn import recipes, rules
+from jnn import augment, recipes, rules
 from jnn.core.layer import Layer
 from jnn.datasets import Dataset
 from jnn.text import printable
@@ -52,6 +53,7 @@ BatchSize = Annotated[
 ]
 Optimizer = Annotated[str, Option(help=f"{', '.join(recipes.OPTIMIZERS)}.")]
 Rule = Annotated[str, Option(help="backprop, fa (feedback alignment), dfa (direct) or sign.")]
+Augment = Annotated[str | None, Option(help="Any of shift, flip and mixup, with commas between.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Of the weights, the order and the split.")]
 Devices = Annotated[str | None, Option(help="How many devices to use, or all.")]
 Out = Annotated[Path | None, Option(help="The folder to write. By default a new one under runs/.")]
@@ -100,6 +102,22 @@ def choose_rule(name: str) -> rules.Rule | None:
     if RULE_NAMES.get(name, name) not in RULES:
         raise ValueError(f"unknown rule {name!r}; choose from {', '.join(RULES)}")
     return RULES[RULE_NAMES.get(name, name)]
+
+
+def choose_augment(names: str | None, data: Dataset, outputs: int) -> list[Callable[..., Any]]:
+    """A shift is of up to an eighth of the picture, as is usual for CIFAR."""
+    shape, has_classes = data.preprocessing.shape, bool(data.preprocessing.classes)
+    known: dict[str, Callable[..., Any]] = {
+        "shift": partial(augment.shift, pixels=max(1, min(shape[:2]) // 8)),
+        "flip": augment.flip,
+        "mixup": partial(augment.mixup, classes=outputs if has_classes else None),
+    }
+    if has_classes and outputs == 1:
+        known["mixup"] = lambda key, x, y: augment.mixup(key, x, y.astype("f4"))
+    chosen = [name.strip().lower() for name in names.split(",")] if names else []
+    if unknown := [name for name in chosen if name not in known]:
+        raise ValueError(f"unknown augmentation {unknown[0]!r}; choose from {', '.join(known)}")
+    return [known[name] for name in chosen]
 
 
 def choose_devices(count: str | None) -> Sequence[Any] | None:

@@ -19,7 +19,7 @@ from jnn.cli import common as c
 from jnn.cli import folders
 from jnn.cli.folders import CHECKPOINT, MODEL
 from jnn.files import write_csv
-from jnn.recipes import Recipe, loss_for
+from jnn.recipes import Recipe, loss_for, outputs_of
 from jnn.storage import description, tensors
 from jnn.storage.models import save
 from jnn.storage.trained import Stored
@@ -47,6 +47,7 @@ def train(
         int | None, Option(min=1, help="Stop after so many epochs with no gain in validation.")
     ] = None,
     rule: c.Rule = "backprop",
+    augment: c.Augment = None,
     task: c.Task = None,
     ignore: c.Ignore = None,
     categorical: c.Categorical = None,
@@ -93,6 +94,8 @@ def train(
     if validation or patience:
         rows, held = datasets.hold_out(rows, validation or 0.1, seed)
     loss = loss_for(recipe.model, preprocessing)
+    outputs = outputs_of(recipe.model, preprocessing.shape)[0]
+    augmentations = c.choose_augment(augment, dataset, outputs)
     description.describe(recipe.model)  # a model that cannot be saved is refused before it trains
 
     leads = jax.process_index() == 0
@@ -130,6 +133,7 @@ def train(
                 validation=held,
                 patience=patience,
                 rule=learning_rule,
+                augment=augmentations,
                 compute_dtype="bfloat16" if bfloat16 else None,
                 devices=chosen,
                 checkpoint=checkpoint,

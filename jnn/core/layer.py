@@ -185,8 +185,9 @@ def forward(layer: Layer, params: Params, x: Value, training: Training | None) -
         return layer.forward(params, x, *mode)
     if not layer.stepwise:
         raise ShapeError(
-            "padding would change what this layer computes. The manual lists the layers that take "
-            "padded sequences; your own sets stepwise or reads_lengths"
+            "padding would change what this layer computes. A window needs one axis, and numbers "
+            'in place of "same" with a stride; a norm must be LayerNorm or RMSNorm; a layer of '
+            "your own sets stepwise or reads_lengths"
         )
     values, saved = layer.forward(
         params, blanked(x) if is_float(x["values"]) else x["values"], *mode

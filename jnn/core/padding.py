@@ -28,8 +28,8 @@ def pad(sequences: Iterable[Any], length: int | None = None) -> dict[str, np.nda
         too_long = length is not None and row.ndim and len(row) > length
         if not row.ndim or not len(row) or too_long or row.shape[1:] != rows[0].shape[1:]:
             raise ValueError(
-                f"row {number} has shape {row.shape}. Each sequence needs from 1 to "
-                f"{length or 'any number of'} steps, all of one shape"
+                f"row {number} has shape {row.shape}. Each sequence needs a step or more, all of "
+                "one shape" + f", and at most {length}" * bool(length)
             )
     lengths = np.array([len(row) for row in rows], np.int32)
     joined = np.concatenate(rows)

@@ -31,6 +31,10 @@ class Visit(NamedTuple):
     dparams: Any = None
     dx: Value = None
 
+    def dparams_for(self, signal: Value) -> Params:
+        """The gradient that a dy of ``signal`` would give: for a weight, Σ xᵀ signal."""
+        return self.layer.backward(self.params, self.saved, signal)[0]
+
 
 def backpropagate(visit: Visit) -> tuple[Params, Value]:
     """The usual step back: the layer's own backward."""
@@ -57,7 +61,7 @@ class Pass:
         self, doutputs: Value, step: Callable[[Visit], Any] = backpropagate
     ) -> tuple[Params, list[Visit]]:
         """Take ``step`` at each layer. Returns the gradients, and the visits from last to first."""
-        self.step, self._noted = step, []
+        self.step, self._noted, self._scope = step, [], get_opaque_trace_state()
         grads, _ = backward(self._model, self.params, self._saved, doutputs)
         return grads, [visit for visit in self._noted if visit.dparams is not None]
 

@@ -19,7 +19,7 @@ def embedding_forward(params: Params, x: Array) -> tuple[Array, Array]:
     """y = W[x]. Compiled code cannot raise, so an id outside W gives NaN. Saves the ids."""
     ids = x.astype(jnp.int32)
     ids = jnp.where(ids.astype(x.dtype) == x, ids, -1)
-    rows = params["weight"].at[ids]
+    rows = jnp.asarray(params["weight"]).at[ids]
     return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False), ids
 
 

@@ -123,7 +123,10 @@ class BatchNorm(Layer):
 
 @dataclass(frozen=True)
 class GroupNorm(Layer):
-    """Normalise each row's groups of channels, over all its pixels or steps. It takes a batch."""
+    """Normalise each example's groups of channels, over all its pixels or steps.
+
+    The scale and the bias have an example's rank, such as (1, 1, C), which tells it from a batch.
+    """
 
     groups: int
     epsilon: float = 1e-5
@@ -131,24 +134,28 @@ class GroupNorm(Layer):
     def init(self, key: Array, shape: Shape) -> Params:
         if shape[-1] % positive(self.groups, "GroupNorm groups"):
             raise ShapeError(f"{self.groups} groups do not divide {shape[-1]} channels")
-        return {"scale": jnp.ones(shape[-1]), "bias": jnp.zeros(shape[-1])}
+        shape = *(1,) * (len(shape) - 1), shape[-1]
+        return {"scale": jnp.ones(shape), "bias": jnp.zeros(shape)}
 
     def forward(self, params: Params, x: Array) -> tuple[Array, Any]:
         """As layer norm, with each mean taken over a group."""
         wide = widened(checked(params, x))
-        centred = wide - self._mean(wide)
-        r = lax.rsqrt(self._mean(centred * centred) + self.epsilon)
+        centred = wide - self._mean(params, wide)
+        r = lax.rsqrt(self._mean(params, centred * centred) + self.epsilon)
         return _scale_and_shift(params, centred * r, x), (centred * r, r)
 
     def backward(self, params: Params, saved: Any, dy: Array) -> tuple[Params, Array]:
-        return layer_norm_backward(params, saved, dy, self._mean)
+        dparams, dx = layer_norm_backward(params, saved, dy, lambda a: self._mean(params, a))
+        return {name: d.reshape(params[name].shape) for name, d in dparams.items()}, dx
 
-    def _mean(self, x: Array) -> Array:
+    def _mean(self, params: Params, x: Array) -> Array:
         """Of each value's group, in a shape that broadcasts to that of x."""
-        width = x.shape[-1] // self.groups
-        by_channel = x.mean(tuple(range(1, x.ndim - 1)), keepdims=True)
-        grouped = by_channel.reshape(*by_channel.shape[:-1], self.groups, width)
-        return grouped.mean(-1).repeat(width, -1)
+        rank = params["scale"].ndim
+        if rank == 1 and x.ndim > 2:  # a scale of (C,) from elsewhere is for a batch
+            rank = x.ndim - 1
+        by_channel = x.mean(tuple(range(x.ndim - rank, x.ndim - 1)), keepdims=True)
+        grouped = by_channel.reshape(*by_channel.shape[:-1], self.groups, -1)
+        return grouped.mean(-1).repeat(x.shape[-1] // self.groups, -1)
 
 
 @dataclass(frozen=True)
@@ -200,9 +207,9 @@ class Standardise(Layer):
 
 
 def checked(params: Params, x: Array) -> Array:
-    if x.shape[-1:] != params["scale"].shape:
+    if x.shape[-1:] != params["scale"].shape[-1:]:
         raise ShapeError(
-            f"expected {len(params['scale'])} features on the last axis, got shape {x.shape}"
+            f"expected {params['scale'].shape[-1]} features on the last axis, got shape {x.shape}"
         )
     return x
 

@@ -49,6 +49,10 @@ class Upsample(Layer):
     def __post_init__(self) -> None:
         vars(self)["factor"] = sizes(self.factor, "Upsample factor")
 
+    def init(self, key: Array, shape: Shape) -> Params:
+        check_images(shape, len(sizes(self.factor, "")))
+        return {}
+
     def forward(self, params: Params, x: Array) -> tuple[Array, None]:
         factors, x = sizes(self.factor, ""), as_float(x)
         check_images(x.shape, len(factors))

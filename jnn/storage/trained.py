@@ -18,6 +18,11 @@ from jnn.datasets import loading, pictures, splits
 from jnn.datasets.bundled import Pair
 from jnn.datasets.preprocessing import Preprocessing
 from jnn.datasets.raw import Raw, channels_last
+from jnn.layers.attention import Attention
+from jnn.layers.conv import Conv
+from jnn.layers.embedding import Embedding
+from jnn.layers.recurrent import Recurrent
+from jnn.layers.reshape import Last
 from jnn.recipes import loss_for, outputs_of
 from jnn.training import evaluation
 
@@ -59,6 +64,8 @@ class Stored:
 
     def inputs(self, source: Any) -> tuple[np.ndarray, Preprocessing]:
         """Return a source's examples as the model takes them, and the preprocessing used."""
+        if isinstance(source, dict | tuple):
+            raise ValueError("for padded sequences or several inputs, use jnn.predict")
         notes: list[str] = []
         raw = loading.read_inputs(source, notes, self.preprocessing)
         preprocessing = self.preprocessing or self._assumed(raw)
@@ -124,6 +131,10 @@ class Stored:
         elif raw.kind == "pictures":
             height, width, channels = pictures.survey(raw.x, None)["shape"]
             shape = height, width, weight[2] if len(weight) == 4 else channels
+        elif raw.kind == "array" and any(
+            _takes_steps(x) for _, x in self.model.walk(containers=True)
+        ):
+            shape = raw.x.shape[1:]
         elif raw.kind == "array" and raw.x.ndim > 2:
             shape = channels_last(raw.x).shape[1:]
         else:
@@ -132,7 +143,9 @@ class Stored:
         is_file_of_pixels = raw.kind == "pictures" or "ubyte" in Path(raw.source).name.lower()
         is_bytes = raw.kind == "table" or raw.x.dtype.kind in "iu"
         is_scaled = is_file_of_pixels or (self.is_version_1 and is_bytes and len(shape) == 3)
-        count = outputs_of(self.model, shape)[-1]
+        *places, count = outputs_of(self.model, shape)
+        if places:
+            raise ValueError("this model has outputs for each step or pixel: use jnn.predict")
         if not self._classifies(raw, shape, count):
             return Preprocessing(shape, None, 255 if is_scaled else None, target_mean=[0.0] * count)
         return Preprocessing(shape, list(range(max(count, 2))), 255 if is_scaled else None)
@@ -145,6 +158,11 @@ class Stored:
         if raw.y is not None:
             return count > 1 and (isinstance(raw.y, tuple) or raw.y.size == len(raw.y))
         return count > 1 if self.is_version_1 else count > 2 and len(shape) == 3
+
+
+def _takes_steps(layer: Layer) -> bool:
+    is_along_steps = isinstance(layer, Conv) and np.size(layer.kernel) == 1
+    return is_along_steps or isinstance(layer, Embedding | Attention | Recurrent | Last)
 
 
 def _say(notes: list[str]) -> None:

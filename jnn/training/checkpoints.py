@@ -73,6 +73,7 @@ class Checkpoint:
         history.restore(so_far)
         state = State(**{name: arrays.get(name, {}) for name in State._fields})._replace(
             params=trees.merge(fresh.params, arrays["params"]),
+            ema=trees.merge(fresh.ema, arrays.get("ema", {})),
             optimizer=jax.tree.unflatten(structure, map(_typed_like, stored, leaves)),
         )
         return jax.device_put(

@@ -39,9 +39,16 @@ def explain(loop: Loop, stretch: Stretch) -> NoReturn:
         step -= 1  # the loss was finite, and that step's gradient or update was not
     state = before(step)
     batch = jax.tree.map(lambda array: devices.to_host(array)[rows_of(step)], block.data)
-    record = traced(loop.step.objective, state.params, batch, state.training(), state.feedback)
-    fault = record.first_nonfinite()
-    place = f"{fault[0]}, going {fault[1]}" if fault else "the optimizer's update"
+    objective, hooks, training = loop.step.objective, loop.step.hooks, state.training()
+    batch = hooks.augmented(jax.tree.map(jax.numpy.asarray, batch), training)
+    if hooks.objective:
+        place = "the objective, its gradient or the optimizer's update"
+    elif fault := traced(
+        objective, state.params, batch, training, state.feedback
+    ).first_nonfinite():
+        place = f"{fault[0]}, going {fault[1]}"
+    else:
+        place = "the optimizer's update"
     raise Diverged(
         f"training diverged at step {int(state.step) + 1}: NaN or infinity first appears in "
         f"{place}. Lower the learning rate, scale the inputs to about 1, or clip the gradients"

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jnn.core.arrays import count_rows
 from jnn.core.layer import changed
+from jnn.core.reuse import compiled
 from jnn.core.trees import Params
-from jnn.training import devices
+from jnn.training import devices, inputs
 from jnn.training.batches import Block, prefetched
-from jnn.training.evaluation import evaluate
+from jnn.training.evaluation import NO_LOSS, evaluate, rows_of
 from jnn.training.history import History
 from jnn.training.job import Job
 from jnn.training.loop import Loop
@@ -60,16 +62,16 @@ def stretches(
             if by_epoch and len(ends):
                 last, ends = int(ends[0]), ends[:1]
             began = time.perf_counter()
-            after, losses = loop.run(state, block, first, last)
+            after, record = loop.run(state, block, first, last)
             seconds = devices.gathered([time.perf_counter() - began], job.mesh).max()
             rows = _next_length(rows, (last - first) * sum(block.sizes), seconds)
             history.add_steps(
-                losses, weights[..., first * steps : last * steps], (ends - first) * steps
+                record, weights[..., first * steps : last * steps], (ends - first) * steps
             )
             ends_epoch = last in ends[-1:]
             if ends_epoch and job.validation is not None:
                 history.add_scores(_scores(job, trained(loop, after), np.shape(seeds)))
-            yield Stretch(state, after, block, first, losses, ends_epoch)
+            yield Stretch(state, after, block, first, record.loss, ends_epoch)
             state, first = after, last
     if size:
         _lengths[kind] = rows
@@ -104,17 +106,31 @@ def _weights_by_step(block: Block) -> np.ndarray:
 
 def _scores(job: Job, params: Params, runs: tuple[int, ...]) -> dict[str, Any]:
     params = jax.device_get(params) if runs else params
-    model, loss = job.model, job.objective.loss
+    model, loss, hooks = job.model, job.objective.loss, job.hooks
     if job.digests:  # so that no program serves which was compiled before a closure changed
         model = changed(model, traced_as=job.digests)
         loss = changed(loss, traced_as=job.digests) if "the loss" in job.digests else loss
-    each = [
-        evaluate(
-            model,
-            jax.tree.map(lambda a, i=i: a[i] if i else a, params),
-            job.validation,
-            loss,
-        )
-        for i in np.ndindex(runs)
-    ]
+
+    def score(params: Params) -> dict[str, float]:
+        if hooks.objective is None:
+            return evaluate(model, params, job.validation, loss, hooks.metrics)
+        scores = evaluate(job.objective.model, params, job.validation, NO_LOSS, hooks.metrics)
+        return scores | {"loss": _mean_objective(job, params)}
+
+    each = [score(jax.tree.map(lambda a, i=i: a[i] if i else a, params)) for i in np.ndindex(runs)]
     return {name: np.reshape([scores[name] for scores in each], runs) for name in each[0]}
+
+
+def _mean_objective(job: Job, params: Params) -> float:
+    batches = job.validation
+    if inputs.is_arrays(batches):
+        data, size = inputs.unpack(batches), getattr(job.source, "batch_size", 128)
+        batches = (rows_of(data, start, size) for start in range(0, count_rows(data), size))
+    total = weight = 0.0
+    for batch in map(job.checker.batch, batches):
+        own = count_rows(batch) if batch.weight is None else float(batch.weight.sum())
+        total, weight = total + own * float(_scalar(job.hooks, params, batch)), weight + own
+    return total / weight
+
+
+_scalar = compiled(lambda hooks, params, batch: hooks.scalar(params, batch, None))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -24,6 +25,7 @@ from jnn.losses import Loss, cross_entropy
 from jnn.targets import counted
 from jnn.training import inputs
 from jnn.training.batches import prefetched
+from jnn.training.hooks import Metrics, check_metrics, metric_values
 from jnn.training.workload import workload
 
 CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 64 << 20, 4 << 30
@@ -50,12 +52,19 @@ def predict(model: Layer, params: Params, x: Any) -> Any:
 
 
 def evaluate(
-    model: Layer, params: Params, data: Any, loss: Loss = cross_entropy
+    model: Layer,
+    params: Params,
+    data: Any,
+    loss: Loss = cross_entropy,
+    metrics: Metrics | None = None,
 ) -> dict[str, float]:
     """Return the mean ``"loss"`` over ``(x, y)``, ``(x, y, weight)`` or an iterable of such.
 
-    Where the targets are classes there is ``"accuracy"`` too.
+    Where the targets are classes there is ``"accuracy"`` too. ``metrics`` adds the mean of each
+    ``f(outputs, y)``, which gives a value for each row.
     """
+    check_metrics(metrics)
+    sums: Counter[str] = Counter()
     model, params = up_to_loss(model, loss), own_params(model, params)
     totals: Counter[str] = Counter()
     given = (
@@ -69,12 +78,16 @@ def evaluate(
         row_bytes = sum(4 * a.size for a in jax.tree.leaves(checker.outputs))
         size = max(1, min(LOSS_ROWS, LOSS_BYTES // max(1, row_bytes)))
         for start in range(0, count_rows(batch), size):
-            x, y, weight = _rows(batch, start, size)
+            x, y, weight = rows_of(batch, start, size)
             outputs = _joined(list(_outputs(model, params, x, first_row + start)))
             weight = np.ones(count_rows(x)) if weight is None else weight.astype(float)
             tokens = losses.row_weights(loss, outputs, y)
             share = weight if tokens is None else weight * np.asarray(tokens)
             totals.update(weight=share.sum(), loss=share @ np.asarray(_losses(loss, outputs, y)))
+            for name, values in (
+                metric_values(metrics, *as_value((outputs, y))).items() if metrics else ()
+            ):
+                sums.update({name: share @ np.asarray(values)})
             right = _correct(values_of(outputs), values_of(y), loss)
             if right is None:
                 totals.update(["not classes"])
@@ -86,7 +99,7 @@ def evaluate(
     scores = {"loss": float(totals["loss"] / totals["weight"])}
     if not totals["not classes"]:
         scores["accuracy"] = float(totals["right"] / totals["asked"])
-    return scores
+    return scores | {name: float(total / totals["weight"]) for name, total in sums.items()}
 
 
 def _among_counted(right: np.ndarray, outputs: Value, y: Value) -> tuple[np.ndarray, np.ndarray]:
@@ -98,6 +111,13 @@ def _among_counted(right: np.ndarray, outputs: Value, y: Value) -> tuple[np.ndar
 
 
 _losses = compiled(losses_of)
+
+
+def _zeros(outputs: Value, y: Value) -> Array:
+    return jnp.zeros(count_rows(outputs))
+
+
+NO_LOSS = Loss(_zeros)
 
 
 def probabilities(logits: np.ndarray, loss: Loss) -> np.ndarray:
@@ -169,7 +189,7 @@ def _outputs(model: Layer, params: Params, x: Value, first_row: int = 0) -> Iter
     for new in range(0, rows or 1, size or 1):
         start = min(new, rows - size)
         chunk = predictor.checker.inputs(
-            x if size == rows else _rows(x, start, size), first_row + start
+            x if size == rows else rows_of(x, start, size), first_row + start
         )
         running = predictor.run(leaves, chunk), new - start
         if waiting:  # the device works on this chunk while the last is collected
@@ -189,7 +209,7 @@ class _Predictor:
 
 
 def _predictor(model: Layer, params: Params, x: Value) -> _Predictor:
-    return _prepared(model, params, _rows(x, 0, 0))
+    return _prepared(model, params, rows_of(x, 0, 0))
 
 
 @cached
@@ -208,7 +228,7 @@ def _chunk(model: Layer, params: Params, x: Value) -> Value:
     return forward(accelerated(model, forward_only=True), params, as_value(x), None)[0]
 
 
-def _rows(value: Value, start: int, count: int) -> Value:
+def rows_of(value: Value, start: int, count: int) -> Value:
     if type(value) is np.ndarray:  # a few microseconds count when one row is predicted
         return value[start : start + count]
     return jax.tree.map(lambda array: array[start : start + count], value)

@@ -1,6 +1,6 @@
 """Train a model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,11 @@ import numpy as np
 import optax
 
 from jnn import host
+from jnn.backprop.objective import Batch
 from jnn.backprop.rule import Rule
+from jnn.core import trees
 from jnn.core.errors import positive
-from jnn.core.layer import Layer
+from jnn.core.layer import Layer, Training
 from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
 from jnn.training import devices as placing
@@ -19,6 +21,7 @@ from jnn.training import divergence, resuming
 from jnn.training.checkpoints import Checkpoint
 from jnn.training.epochs import Stretch, stretches, trained
 from jnn.training.history import History
+from jnn.training.hooks import Metrics, Watched
 from jnn.training.job import Job, checked_seed, prepare
 from jnn.training.loop import Loop
 from jnn.training.step import State
@@ -33,7 +36,8 @@ class Run:
 
     params: Params = field(repr=False)
     history: dict[str, np.ndarray]
-    """For each epoch ``"loss"`` and, with validation, ``"val_loss"`` and ``"val_accuracy"``."""
+    """For each epoch ``"loss"`` and, with validation, ``"val_loss"`` and ``"val_accuracy"``.
+    Each metric has its mean and ``"val_"`` that, and each monitored value its mean."""
     seed: int
     feedback: Params = field(repr=False)
     """The learning rule's fixed feedback."""
@@ -43,6 +47,12 @@ class Run:
     """In a sweep, this run's place in the grid."""
     diverged: bool = False
     """Only ever true in a sweep: `fit` raises instead."""
+    monitored: dict[str, np.ndarray] = field(default_factory=dict, repr=False)
+    """Each of the monitor's values, at every step."""
+    optimizer_state: Any = field(default=None, repr=False)
+    """Optax's, after the last step."""
+    ema: Params | None = field(default=None, repr=False)
+    """With ``ema=``, the parameters' moving average after the last step."""
 
     @property
     def epochs(self) -> int:
@@ -67,6 +77,11 @@ def fit(
     clip: float | None = None,
     frozen: Sequence[str] = (),
     compute_dtype: Any = None,
+    augment: Any = None,
+    metrics: Metrics | None = None,
+    monitor: Callable[[Watched], Mapping[str, Any]] | None = None,
+    objective: Callable[[Params, Batch, Training | None], Any] | None = None,
+    ema: float | None = None,
     devices: Sequence[Any] | None = None,
     checkpoint: str | Path | None = None,
     resume: bool = False,
@@ -86,6 +101,12 @@ def fit(
         clip: Scale each example's gradient down to this norm before taking the mean.
         frozen: Layers or parameters to leave as they are, such as ``"conv1"`` or ``"*/bias"``.
         compute_dtype: The type of the arithmetic, such as ``"bfloat16"``. Parameters keep theirs.
+        augment: ``f(key, x, y) -> (x, y)`` for each training batch, or a list: see `jnn.augment`.
+        metrics: ``{"name": f}``, where ``f(outputs, y)`` gives a value for each row.
+        monitor: ``f(step) -> {"name": number}``. ``step`` has ``params``, ``grads``, ``updates``
+            and ``trace``.
+        objective: ``f(params, batch, training)``, a number to minimise in place of the loss.
+        ema: Keep a moving average of the parameters, with this decay a step.
         devices: Share each batch between these devices.
         checkpoint: A file to keep the run in: as it goes, at the end, and on Ctrl-C or SIGTERM.
         resume: Continue from the checkpoint, if there is one.
@@ -106,10 +127,15 @@ def fit(
             clip=clip,
             frozen=frozen,
             compute_dtype=compute_dtype,
+            augment=augment,
+            metrics=metrics,
+            monitor=monitor,
+            objective=objective,
+            ema=ema,
         )
         loop = job.loop(lambda: optimizer, {})
         trainer = _Trainer(
-            job, loop, job.start(loop, seed, {}), History(job.epochs), seed, patience
+            job, loop, job.start(loop, seed, {}), History(job.epochs, job.blank), seed, patience
         )
         if checkpoint is not None:
             chosen = dict(
@@ -180,8 +206,12 @@ class _Trainer:
         return self.history.epoch - 1 - _best_epoch(self.history) >= self.patience
 
     def _run(self, params: Params) -> Run:
-        feedback = placing.local(self.state.feedback, self.job.mesh)
-        return Run(params, self.history.columns(), self.seed, feedback, self.history.step_losses)
+        state, history = placing.local(self.state, self.job.mesh), self.history
+        ema = trees.cast_like(state.ema, params) if state.ema else None
+        kept = {"monitored": history.monitored(), "optimizer_state": state.optimizer, "ema": ema}
+        return Run(
+            params, history.columns(), self.seed, state.feedback, history.step_losses, **kept
+        )
 
 
 def _best_epoch(history: History) -> int:

@@ -163,7 +163,7 @@ class Checker:
                 params = parameter_shapes(model, example)
             check_params(model, params, example)
         except (AttributeError, TypeError, ValueError) as error:
-            if hasattr(x, "shape"):
+            if hasattr(x, "shape") or is_padded(x):
                 raise
             hint = f"If not, {WHOLE_SET}" if is_several(x) and len(x) == 2 else ""
             raise ValueError(
@@ -198,6 +198,7 @@ class Checker:
 
     def all_but_inputs(self, batch: Batch, first_row: int = 0) -> Batch:
         _check_lengths(batch.y, first_row)
+        _check_paired(batch.x, batch.y, first_row)
         wide = np.promote_types("f4", self.dtype)
         y = jax.tree.map(lambda array: _typed(array, wide, "the targets", first_row), batch.y)
         try:
@@ -240,6 +241,16 @@ def _check_lengths(value: Value, rows: Any) -> None:
             raise ValueError(
                 f"row {_number(wrong.argmax(), rows)} has the length {lengths[wrong][0]}, and "
                 f"lengths are whole numbers from 1 to {shape[1]}"
+            )
+
+
+def _check_paired(x: Value, y: Value, first_row: int) -> None:
+    """Inputs and targets that are padded to one length have a target for each step."""
+    if is_padded(x) and is_padded(y) and x["values"].shape[:2] == y["values"].shape[:2]:
+        for row in np.flatnonzero(np.asarray(x["lengths"]) != y["lengths"])[:1]:
+            raise ValueError(
+                f"row {first_row + row} has {x['lengths'][row]} steps and {y['lengths'][row]} targets. "
+                "To leave a step out, give it the label -100"
             )
 
 

@@ -17,21 +17,23 @@ from jnn.backends.fusion import on_cpu
 from jnn.backprop.objective import Batch, Objective
 from jnn.backprop.rule import Rule
 from jnn.core import trees
-from jnn.core.arrays import count_rows
+from jnn.core.arrays import count_rows, widened
 from jnn.core.checks import as_floats, check_finite, own_params
 from jnn.core.errors import positive
-from jnn.core.layer import Layer
-from jnn.core.reuse import Snapshot, snapshot
-from jnn.core.shapes import parameter_shapes, shapes_of
+from jnn.core.layer import Layer, changed
+from jnn.core.padding import values_of
+from jnn.core.reuse import Snapshot, calls_python, digest, snapshot
+from jnn.core.shapes import batch_of, parameter_shapes, shapes_of
 from jnn.core.trees import Params
-from jnn.losses import Loss
+from jnn.losses import Loss, row_weights
 from jnn.memory import aligned
 from jnn.training import devices, inputs
 from jnn.training.batches import Arrays, Stream
+from jnn.training.hooks import Hooks
 from jnn.training.loop import Loop
 from jnn.training.optimizers import driven
-from jnn.training.step import State, Step
-from jnn.training.users_code import check_statistics, traced_digests
+from jnn.training.step import Record, State, Step
+from jnn.training.users_code import check_statistics, traced_digests, traced_hooks
 from jnn.training.workload import workload
 
 MOST_EPOCHS = 10_000_000
@@ -53,6 +55,8 @@ class Job:
     shapes: Params  # and types, of the parameters
     mesh: Mesh | None
     digests: dict[str, str]  # of what the user's own layers, loss and rule compute
+    hooks: Hooks
+    blank: Record  # with the names that a step records
 
     def loop(self, build: Callable[..., Any], settings: Params) -> Loop:
         still = frozenset(itertools.filterfalse(self.objective.trains, trees.flatten(self.shapes)))
@@ -61,10 +65,14 @@ class Job:
             Snapshot((self.model, self.objective)),
             tuple(self.digests.items()),
             optimizer,
+            self.hooks.ema,
+            vars(self.hooks).get("unique"),
         )
         program += (jax.default_prng_impl.value,)  # jit itself overlooks this setting
         is_cpu = self.mesh.devices.flat[0].platform == "cpu" if self.mesh else on_cpu()
-        return Loop(Step(self.objective, optimizer), program, self.mesh, is_cpu)
+        return Loop(
+            Step(self.objective, optimizer, self.hooks), program, self.mesh, is_cpu, self.blank
+        )
 
     def start(self, loop: Loop, seeds: Any, settings: Params) -> State:
         leaves, structure = jax.tree.flatten(self.checker.example)
@@ -96,6 +104,7 @@ class _Start:
             jax.random.key_data(jax.random.fold_in(key, 2)),
             rule.feedback(rule_key, self.model, example) if rule else {},
             settings,
+            {} if step.hooks.ema is None else jax.tree.map(widened, params),
         )
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jax.typeof(leaf).dtype), state)
 
@@ -123,8 +132,14 @@ def prepare(
     clip: float | None = None,
     frozen: Sequence[str] = (),
     compute_dtype: Any = None,
+    **hooked: Any,
 ) -> Job:
     Objective(model, loss)  # refuses what is no model or no loss
+    hooks = Hooks(**hooked)
+    if hooks.objective and (rule or clip or compute_dtype is not None):
+        raise ValueError(
+            "objective= makes its own gradient, so it takes no rule, clip or compute_dtype"
+        )
     if positive(epochs, "epochs", least=0) > MOST_EPOCHS:
         raise ValueError(f"epochs must be at most {MOST_EPOCHS:,}, got {epochs:,}")
     batches = None if inputs.is_arrays(data) else iter(data)
@@ -132,7 +147,7 @@ def prepare(
     if params is not None:
         params = as_floats(own_params(model, devices.from_any_mesh(params)))
         check_finite(params)
-    checker = inputs.Checker.of(model, loss, params, first.x)
+    checker = inputs.Checker.of(model, None if hooks.objective else loss, params, first.x)
     shapes = parameter_shapes(model, checker.example) if params is None else params
     shapes = jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape, checker.dtype), shapes)
     objective = Objective(
@@ -159,14 +174,26 @@ def prepare(
         source = Stream(jax.tree.map(np.array, first), batches, data, checker, has_statistics)
     _check_validation(checker, validation)
 
-    digests = {}
-    if snapshot(objective).has_users_code:
+    digests, blank, has_users_code = {}, Record(0, {}, {}), snapshot(objective).has_users_code
+    if has_users_code or hooks.names:
         batch = checker.batch(jax.tree.map(lambda array: array[:batch_size], first))
+    if has_users_code:
         check_statistics(objective, shapes, batch)
         digests = traced_digests(model, objective, shapes, batch)
-    return Job(
-        model, objective, checker, source, validation, int(epochs), params, shapes, mesh, digests
-    )
+    if hooks.names:
+        program, blank = traced_hooks(hooks, objective, shapes, batch, validation is not None)
+        digests[" or ".join(hooks.names)] = digest(program) + repr([*map(list, blank[1:3])])
+        hooks = changed(
+            hooks, traced_as=digests, unique=object() if calls_python(program) else None
+        )
+    if not hooks.objective and len(getattr(values_of(checker.outputs), "shape", ())) > 1:
+        few = jax.tree.map(lambda array: array[:2], first.y)
+        tokens = jax.eval_shape(
+            functools.partial(row_weights, loss), batch_of(checker.outputs, min(rows, 2)), few
+        )
+        blank = blank._replace(tokens=None if tokens is None else 0)
+    checked = checker, source, validation, int(epochs), params, shapes
+    return Job(model, objective, *checked, mesh, digests, hooks, blank)
 
 
 def checked_seed(seed: int) -> int:

@@ -53,18 +53,20 @@ class Optimizer:
         grads: Params,
         gradient: Any,
     ) -> tuple[Params, Any]:
-        """Return the new parameters and state. ``gradient`` serves those that try other points."""
+        """Return the updates and the new state. ``gradient`` serves those that try other points."""
 
         def at(shown: Params) -> tuple[Array, Params]:
-            value, grads, _ = gradient(trees.merge(params, shown))
+            value, grads, *_ = gradient(trees.merge(params, shown))
             return value, self._without_still(grads)
 
         shown, grads = self.shown(params), self._without_still(grads)
         updates, new = optax.with_extra_args_support(self.build(**settings)).update(
             grads, state, shown, **offered(self.extras, loss, grads, at)
         )
-        moved = trees.select(optax.apply_updates(shown, updates), lambda p: p not in self.still)
-        return trees.merge(params, moved), trees.cast_like(new, state)
+        moves = {
+            p: u for p, u in trees.flatten(updates).items() if u is not None and p not in self.still
+        }
+        return trees.unflatten(moves), trees.cast_like(new, state)
 
     def for_evaluation(self, state: Any, params: Params) -> Params:
         """A schedule-free optimizer trains at one point, and is to be evaluated at another."""

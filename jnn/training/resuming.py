@@ -35,6 +35,7 @@ def describe(job: Job, loop: Loop, state: State, data: Any, **chosen: Any) -> di
         "optimizer": signature(optimizer, state.params),
         "rule": objective.rule and _words(objective.rule),
         "clip": objective.clip and float(objective.clip),
+        "hooks": job.hooks.names + [f"ema={job.hooks.ema}"] * (job.hooks.ema is not None),
         "frozen": sorted(objective.frozen),
         "dtype": str(job.checker.dtype),
         "compute_dtype": objective.compute_dtype and str(objective.compute_dtype),
@@ -59,7 +60,11 @@ def describe(job: Job, loop: Loop, state: State, data: Any, **chosen: Any) -> di
 
 def check_same(then: dict[str, Any], now: dict[str, Any], model: Layer, refusal: str) -> None:
     """Raise if anything differs, naming it. What the file does not record cannot be compared."""
-    old, new, layers = then["settings"], now["settings"], dict(model.walk(containers=True))
+    old, new, layers = (
+        {"hooks": []} | then["settings"],
+        now["settings"],
+        dict(model.walk(containers=True)),
+    )
     stored = {name.removeprefix("layer "): old[name] for name in old if name.startswith("layer ")}
     changes = [
         f"layer {path} was {words} and is now {layers.get(path)!r}"

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 from jax import Array
 
-from jnn.backprop.functions import gradient_on_kernels
-from jnn.backprop.objective import Batch, Objective
+from jnn.backprop.objective import Batch, Gradient, Objective
 from jnn.core import trees
 from jnn.core.layer import Training
 from jnn.core.trees import Params
+from jnn.losses import row_weights, total_weight
+from jnn.training.hooks import Hooks
 from jnn.training.optimizers import Optimizer
 
 
@@ -23,27 +24,47 @@ class State(NamedTuple):
     key: Array  # as key data; each step's key is this one folded with the step
     feedback: Params  # the learning rule's
     settings: Params  # the optimizer's, in a sweep
+    ema: Params  # the parameters' moving average, if one is kept
 
     def training(self) -> Training:
         return Training(jax.random.fold_in(jax.random.wrap_key_data(self.key), self.step))
+
+
+class Record(NamedTuple):
+    """The numbers that a step leaves behind."""
+
+    loss: Any
+    metrics: dict[str, Any]
+    monitored: dict[str, Any]
+    tokens: Any = None  # how much the step counts in its epoch, if not by its rows
 
 
 @dataclass(frozen=True)
 class Step:
     objective: Objective
     optimizer: Optimizer
+    hooks: Hooks
 
-    def __call__(self, state: State, batch: Batch) -> tuple[State, Array]:
-        """Return the state after training on a batch, and the batch's loss."""
+    def __call__(self, state: State, batch: Batch) -> tuple[State, Record]:
+        objective, hooks, training = self.objective, self.hooks, state.training()
+        batch = hooks.augmented(batch, training)
 
-        def gradient(params: Params) -> tuple[Array, Params, Params]:
-            return gradient_on_kernels(
-                self.objective, params, batch, state.training(), state.feedback
-            )
+        def gradient(params: Params) -> Gradient:
+            return hooks.gradient(objective, params, batch, training, state.feedback)
 
-        loss, grads, running = gradient(state.params)
-        params, optimizer = self.optimizer.update(
-            state.settings, state.optimizer, state.params, loss, grads, gradient
+        found = gradient(state.params)
+        updates, optimizer = self.optimizer.update(
+            state.settings, state.optimizer, state.params, found.loss, found.grads, gradient
         )
-        params = trees.merge(params, trees.cast_to(running, params))
-        return state._replace(params=params, optimizer=optimizer, step=state.step + 1), loss
+        params = trees.cast_like(
+            trees.merge(trees.add(state.params, updates), found.running), state.params
+        )
+
+        monitored = hooks.monitored(objective, state, batch, found, updates)
+        tokens = None if hooks.objective else row_weights(objective.loss, found.outputs, batch.y)
+        metrics = hooks.measured(found.outputs, batch, tokens)
+        record = Record(found.loss, metrics, monitored, total_weight(tokens, batch.weight))
+        ema = hooks.averaged(state.ema, params, state.step + 1)
+        return state._replace(
+            params=params, optimizer=optimizer, step=state.step + 1, ema=ema
+        ), record

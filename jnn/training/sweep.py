@@ -16,6 +16,7 @@ import numpy as np
 import optax
 
 from jnn import host
+from jnn.core import trees
 from jnn.core.layer import Layer
 from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
@@ -32,6 +33,7 @@ from jnn.training.step import State
 from jnn.training.watch import progress_bar
 from jnn.training.workload import workload
 
+LOSSES = "loss", "val_loss"
 MOST_RUNS = 100_000
 GROUP_BYTES = 1 << 30
 """The most memory that the runs mapped together may need."""
@@ -76,8 +78,8 @@ def sweep(
     """Train as `fit` does, for each seed and each ``optimizer(**settings)`` in the grid.
 
     Settings that are floats share one compiled program; each choice of the others gets its own.
-    The runs are spread over ``devices``. ``options`` are `fit`'s ``rule``, ``clip``, ``frozen``
-    and ``compute_dtype``.
+    The runs are spread over ``devices``. ``options`` are `fit`'s ``rule``, ``clip``, ``frozen``,
+    ``compute_dtype``, ``augment``, ``metrics``, ``monitor``, ``objective`` and ``ema``.
     """
     entries = _entries(grid or {}, seeds)
     if not callable(optimizer) and grid:
@@ -172,7 +174,7 @@ class _Trainer:
 
     def _train(self, job: Job, loop: Loop, group: list[Entry]) -> list[Run]:
         loop, state, seeds = _start(job, loop, group)
-        history, counted = History(job.epochs, np.shape(seeds)), 0
+        history, counted = History(job.epochs, job.blank, np.shape(seeds)), 0
         for stretch in stretches(job, loop, state, seeds, history):
             state = stretch.after
             if self.stop.is_set():
@@ -181,19 +183,24 @@ class _Trainer:
             counted = history.epoch
             self.show(self.epochs_done, "sweeping")
 
-        found = _unstacked((trained(loop, state), history.columns(), state.feedback), len(group))
-        return [
-            Run(
-                params,
-                columns,
-                seed,
-                feedback,
-                np.zeros(0),
-                settings,
-                not host.finite((params, columns)),
+        params = trained(loop, state)
+        kept: dict[str, Any] = {
+            "params": params,
+            "history": history.columns(),
+            "feedback": state.feedback,
+            "monitored": history.monitored(),
+            "optimizer_state": state.optimizer,
+            "ema": trees.cast_like(state.ema, params) if state.ema else None,
+        }
+        runs = []
+        for (seed, settings, _), own in zip(group, _unstacked(kept, len(group)), strict=True):
+            own["history"] = {name: own["history"][name] for name in kept["history"]}
+            losses = [values for name, values in own["history"].items() if name in LOSSES]
+            diverged = not host.finite((own["params"], losses))
+            runs.append(
+                Run(**own, seed=seed, step_losses=np.zeros(0), settings=settings, diverged=diverged)
             )
-            for (seed, settings, _), (params, columns, feedback) in zip(group, found, strict=True)
-        ]
+        return runs
 
     def _job_on(self, device: Any) -> Job:
         source = self.job.source

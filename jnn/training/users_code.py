@@ -3,14 +3,17 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from jnn.backprop.objective import Batch, Objective, for_loss, losses_of
+from jnn.backprop.objective import Batch, Gradient, Objective, for_loss, losses_of
 from jnn.core import trees
 from jnn.core.checks import outputs_for
 from jnn.core.layer import Layer, Training
 from jnn.core.reuse import Snapshot, digest
 from jnn.core.shapes import example_of, shapes_of
 from jnn.core.trees import Params
+from jnn.training.hooks import Hooks
+from jnn.training.step import Record, State
 
 
 def check_statistics(objective: Objective, params: Params, batch: Batch) -> None:
@@ -27,6 +30,32 @@ def check_statistics(objective: Objective, params: Params, batch: Batch) -> None
             "in its fields, take training= in forward, and hand that on with forward_child, "
             "outside any scan or vmap; a layer needs running(). Or else pass them as frozen="
         )
+
+
+def traced_hooks(
+    hooks: Hooks, objective: Objective, params: Params, batch: Batch, is_validated: bool
+) -> tuple[Any, Record]:
+    """Return what the hooks compute now, as a program, and the names that they record."""
+
+    def run(key: Any, params: Params, grads: Params, outputs: Any, batch: Batch, value: Any) -> Any:
+        rule, example = objective.rule, example_of(batch.x)
+        feedback = rule.feedback(key, objective.model, example) if rule else {}
+        state = State(
+            params, None, value.astype("int32"), jax.random.key_data(key), feedback, {}, {}
+        )
+        batch = hooks.augmented(batch, state.training())
+        found = Gradient(value, grads, {}, outputs)
+        modes = [state.training(), None][: 1 + is_validated] if hooks.objective else []
+        values = [hooks.scalar(params, batch, mode) for mode in modes]
+        monitored = hooks.monitored(objective, state, batch, found, jax.tree.map(jnp.square, grads))
+        return Record(0, hooks.measured(outputs, batch, None), monitored), batch, values
+
+    x = jax.eval_shape(lambda batch: hooks.augmented(batch, Training(jax.random.key(0))).x, batch)
+    outputs = outputs_for(objective.model, params, x) if hooks.metrics else None
+    program, results = jax.make_jaxpr(run, return_shape=True)(
+        jax.random.key(0), params, params, outputs, batch, 0.0
+    )
+    return program, results[0]
 
 
 def traced_digests(

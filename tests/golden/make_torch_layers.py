@@ -55,7 +55,7 @@ FIRST = {
     "max 1-d": lambda p, x: F.max_pool1d(x, 3, 2, 1),
     "mean 3-d": lambda p, x: F.avg_pool3d(x, 2, 1, 1, count_include_pad=False),
     "upsample": lambda p, x: F.interpolate(x, scale_factor=2),
-    "group norm": lambda p, x: F.group_norm(x, 2, p["scale"], p["bias"]),
+    "group norm": lambda p, x: F.group_norm(x, 2, p["scale"].ravel(), p["bias"].ravel()),
 }
 TWINS = {name: channels_first(function) for name, function in FIRST.items()} | {
     "rms norm": lambda p, x: F.rms_norm(x, (4,), p["scale"], 1e-5),

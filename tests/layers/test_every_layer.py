@@ -24,6 +24,7 @@ LAYERS = [
     jnn.Dropout(0.4),
     jnn.BatchNorm(),
     jnn.LayerNorm(),
+    jnn.GroupNorm(3),
     jnn.Standardise((0.5, 0, 1), (2, 1, 0.25)),
     jnn.Sequential(
         jnn.Conv(2, 2), jnn.ReLU(), jnn.MaxPool(2), jnn.Dense(2, bias=False, name="head")
@@ -36,7 +37,7 @@ LAYERS = [
     ),
     jnn.Sequential(jnn.RMSNorm(), jnn.SiLU(), jnn.LeakyReLU(), jnn.GELU(approximate=True)),
     jnn.Sequential(jnn.Upsample((2, 1)), jnn.Reshape((4, 15, 3)), jnn.Positions(20), jnn.Last()),
-    jnn.Sequential(jnn.Conv(4, (2,)), jnn.MaxPool((2,)), jnn.GlobalAvgPool(1)),
+    jnn.Sequential(jnn.Conv(4, (2,)), jnn.AvgPool((2,)), jnn.GlobalAvgPool(1)),
     jnn.Attention(3, causal=True, bias=False),  # the keys' bias has a gradient of only rounding
     jnn.Sequential(jnn.LSTM(2), jnn.GRU(2)),
     jnn.Sequential(jnn.Parallel(jnn.Tanh(), jnn.Dense(2), merge=None), jnn.Select(1)),
@@ -46,7 +47,7 @@ every = pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: type(layer)._
 
 
 def test_no_public_layer_is_missing():
-    elsewhere = jnn.Embedding, jnn.GroupNorm  # of ids, and of batches: in test_torch_layers.py
+    elsewhere = [jnn.Embedding]  # of ids: in test_torch_layers.py
     public = (getattr(jnn, name) for name in jnn.__all__)
     kinds = {kind for kind in public if isinstance(kind, type) and issubclass(kind, jnn.Layer)}
     assert kinds - {type(x) for layer in LAYERS for _, x in layer.walk(containers=True)} == {

@@ -99,3 +99,25 @@ def test_bad_lengths_are_refused_by_row():
     x = jnn.pad(ROWS) | {"lengths": np.array([9, 4, 10])}
     with pytest.raises(ValueError, match="row 2 has the length 10.*1 to 9"):
         jnn.predict(MODELS["gpt"], random_params(MODELS["gpt"], (9,)), x)
+    with pytest.raises(ValueError, match="row 0 has 9 steps and 7 targets"):
+        jnn.fit(MODELS["gpt"], (jnn.pad(ROWS), jnn.pad(ROWS[::-1])))
+
+
+def test_an_epochs_loss_is_the_mean_over_its_tokens():
+    model, data = Sequential(EMBED, Dense(5)), (jnn.pad(ROWS), jnn.pad(ROWS))
+    run = jnn.fit(model, data, optimizer=optax.sgd(0.0), batch_size=1)
+    logits = model.forward(jax.device_get(run.params), np.hstack(ROWS))[0]
+    expected = optax.softmax_cross_entropy_with_integer_labels(logits, np.hstack(ROWS)).mean()
+    assert_close(run.history["loss"][0], expected)
+
+
+def test_a_stored_sequence_model_predicts_for_an_array(tmp_path):
+    model, x = Sequential(EMBED, jnn.Last(), Dense(2)), labels(6).reshape(2, 3)
+    jnn.save(tmp_path / "model.safetensors", model, params := random_params(model, (3,)))
+    found = jnn.load(tmp_path / "model.safetensors").predict(x)
+    assert_close(np.array([row["prediction"] for row in found]), model.forward(params, x)[0])
+
+
+def test_images_layers_refuse_sequences():
+    with pytest.raises(ValueError, match=r"give sizes as \(3,\)"):
+        jnn.predict(Sequential(jnn.Upsample(2)), {}, normal(3, 6, 2))
