@@ -1,4 +1,4 @@
-"""ResNet-20 with shifts and flips, on the folder of Fashion-MNIST's IDX files that is named last."""
+"""ResNet-20 with shifts and flips, on the folder of Fashion-MNIST that is named last."""
 
 import sys
 

@@ -90,7 +90,7 @@ def half_squares(z, y):
 
 @pytest.mark.parametrize("case", ["one row", "linear", "pointwise", "transposed"])
 def test_kfac_is_exact_where_theory_says(case, monkeypatch):
-    monkeypatch.setattr("jnn.curvature.directions.AT_ONCE", 2)
+    monkeypatch.setattr("jnn.curvature.rows.AT_ONCE", 2)
     model, shape, rows = {
         "one row": (Sequential(Dense(4), Tanh(), Dense(3, bias=False)), (2,), 1),
         "linear": (Sequential(Dense(4), Dense(3)), (2,), 6),

@@ -27,7 +27,7 @@ class OnColumn(Layer):
     mixes_rows = property(lambda self: self.fused.mixes_rows)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("fused", "unfused", "example_grads") or name.startswith("_"):
+        if name in ("fused", "unfused", "example_grads", "input_gram") or name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.fused, name)
 

@@ -27,12 +27,10 @@ from jnn.core.containers import Residual, Sequential, check_addable
 from jnn.core.layer import Layer, Training
 from jnn.core.padding import gradient_for, is_padded, values_of
 from jnn.core.trees import RUNNING, Params, cast_like, zeros_like
-from jnn.layers.attention import Attention, heads_backward, heads_forward
 from jnn.layers.conv import conv_window
 from jnn.layers.dense import TransposedDense, check_features
 from jnn.layers.norm import checked
 from jnn.layers.pool import GlobalAvgPool
-from jnn.layers.recurrent import Recurrent, recurrent_backward, recurrent_forward
 from jnn.layers.window import check_images
 
 conv, conv_dx = with_kernel(plain.conv, shared=(1, 2)), with_kernel(plain.conv_dx, shared=(1,))
@@ -44,6 +42,7 @@ tail_forward, tail_backward = with_kernel(plain.tail_forward), with_kernel(plain
 moments, normalise = with_kernel(plain.moments), with_kernel(plain.normalise, shared=(1, 2, 3))
 norm_sums = with_kernel(plain.norm_sums, shared=(1,), sums=0)
 norm_dx = with_kernel(plain.norm_dx, shared=(1, 2))
+gram, product_norms = with_kernel(plain.gram, sums=0), with_kernel(plain.product_norms, rank=2)
 column_sums = with_kernel(plain.column_sums, sums=0, rank=1)
 
 
@@ -132,6 +131,10 @@ class FusedConv(Fused):
         passed, _, x = saved
         arguments = x, params["weight"], passed, dy, self.settings(params, tail)
         return named(*conv_dparams(*arguments)), conv_dx(*arguments)
+
+    def input_gram(self, saved: Any) -> Array:
+        """`gram` of the factors' inputs, which are never built."""
+        return gram(saved[-1], self.layer.over(saved[-1].shape))
 
     def example_grads(self, params: Params, saved: Any, dy: Array) -> Params:
         """The parameters' gradients for one example. Under `jax.vmap` all take one call."""
@@ -285,16 +288,6 @@ class FusedMean(GlobalAvgPool):
             return super().forward(params, x)
         check_images(x.shape, self.axes)
         return moments(as_float(x if self.axes == 2 else as_column(x)), None)[0], x
-
-
-class FusedAttention(Attention):
-    mix = staticmethod(with_kernel(heads_forward, rank=2))
-    mix_backward = staticmethod(with_kernel(heads_backward, rank=2))
-
-
-class FusedRecurrent(Recurrent):
-    loop = staticmethod(with_kernel(recurrent_forward, shared=(1, 2), rank=2))
-    loop_backward = staticmethod(with_kernel(recurrent_backward, shared=(2,), rank=2))
 
 
 class FusedResidual(Residual):

@@ -13,12 +13,10 @@ import jax
 from jnn.backends.columns import OnColumn
 from jnn.backends.fused import (
     Fused,
-    FusedAttention,
     FusedConv,
     FusedDense,
     FusedMean,
     FusedNorm,
-    FusedRecurrent,
     FusedResidual,
     FusedTranspose,
     FusedTransposedDense,
@@ -26,6 +24,7 @@ from jnn.backends.fused import (
 from jnn.backends.gpu import with_vendors_attention
 from jnn.backends.joined import JoinedConv, JoinedNorm
 from jnn.backends.plain import MOST_POSITIONS, Tail
+from jnn.backends.sequences import FusedAttention, FusedLayerNorm, FusedRecurrent
 from jnn.core.arrays import Value, is_float
 from jnn.core.containers import Residual, Sequential
 from jnn.core.layer import Layer, changed
@@ -37,7 +36,7 @@ from jnn.layers.activation import ReLU
 from jnn.layers.attention import Attention
 from jnn.layers.conv import Conv, ConvTranspose
 from jnn.layers.dense import Dense, TransposedDense
-from jnn.layers.norm import BatchNorm
+from jnn.layers.norm import BatchNorm, LayerNorm
 from jnn.layers.pool import AvgPool, GlobalAvgPool, MaxPool
 from jnn.layers.recurrent import GRU, LSTM
 from jnn.layers.window import sizes
@@ -76,6 +75,8 @@ def accelerated(
             return FusedDense(layer, empty, after_conv=has_conv)
         if type(layer) is GlobalAvgPool:
             return FusedMean(layer.axes)
+        if type(layer) is LayerNorm:
+            return FusedLayerNorm(layer.epsilon)
         if type(layer) is BatchNorm:
             return FusedNorm(layer, empty)
         if type(layer) is MaxPool or (

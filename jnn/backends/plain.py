@@ -16,6 +16,7 @@ from jnn.core.arrays import Shape, spread, sum_leading
 from jnn.layers import pool
 from jnn.layers.activation import relu_backward, relu_forward
 from jnn.layers.conv import conv_backward, conv_forward
+from jnn.layers.norm import layer_norm_backward, layer_norm_forward
 from jnn.layers.pool import Pool
 from jnn.layers.window import Padding, Size, Window, sizes
 
@@ -163,6 +164,31 @@ def matmul(a: Array, b: Array, bias: Array | None, settings: MatmulSettings) -> 
     """a b + bias. Unless it is transposed, a may have any leading axes."""
     z = (a.T if settings.transpose_a else a) @ (b.T if settings.transpose_b else b)
     return tail_forward(z, None if bias is None else spread(bias, z), Tail(settings.relu))[0]
+
+
+def gram(x: Array, window: Window | None) -> Array:
+    """Σ a aᵀ over the rows of x, or over its windows, where each a has a 1 added at its end."""
+    a = x if window is None else window.unfold(x, 0)
+    a = a.reshape(-1, x.shape[-1] * (len(window.offsets) if window else 1))
+    a = jnp.pad(a, [(0, 0), (0, 1)], constant_values=1)
+    return a.T @ a
+
+
+def product_norms(inputs: Array, cotangents: Array, settings: None) -> Array:
+    """For each example, the sum of squares of each column of Σ inputsᵀ cotangents."""
+    return (jnp.einsum("...tc,...tf->...cf", inputs, cotangents) ** 2).sum(-2)
+
+
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
+    return layer_norm_forward({"scale": scale, "bias": bias}, x, epsilon)[0]
+
+
+def layer_norm_gradients(x: Array, scale: Array, dy: Array, epsilon: float) -> Any:
+    """For (..., T, C): dx, and each sequence's own dscale and dbias."""
+    params = {"scale": scale, "bias": scale}
+    saved = layer_norm_forward(params, x, epsilon)[1]
+    wide = dy.astype(saved[0].dtype)
+    return layer_norm_backward(params, saved, dy)[1], (wide * saved[0]).sum(-2), wide.sum(-2)
 
 
 def column_sums(x: Array, settings: None) -> Array:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from jnn.backends.fused import product_norms
+from jnn.backends.fusion import on_cpu
 from jnn.core import trees
 from jnn.core.arrays import count_rows, scale_rows, widened
 from jnn.core.layer import forward as run_forward
@@ -20,6 +22,8 @@ from jnn.core.wrapper import unwrapped
 
 GRADIENT_BYTES = 16 << 20
 """Norms build per-example gradients for as many rows at a time as fit in this."""
+CACHED_WEIGHTS = 1 << 18
+"""On a CPU a gradient of so many values is built and measured within the cache."""
 
 
 class Use(NamedTuple):
@@ -136,10 +140,16 @@ def _squared_norms(group: list[Use], rows: int) -> Array:
     if factors := joined_factors(group):
         inputs, cotangents, biased = factors
         (_, uses, channels), features = inputs.shape, cotangents.shape[-1]
-        if uses == 1 or uses * (channels + features) < channels * features:
+        bias, counts = (biased.sum(1) ** 2).sum(1), "weight" in group[0].places
+        if uses == 1 or 2 * uses * (channels + features) < channels * features:
             # |Σ xₜᵀ dₜ|² = Σ (xₛ·xₜ)(dₛ·dₜ), so no gradient need be built.
-            weight = (_gram(inputs) * _gram(cotangents)).sum((1, 2))
-            return weight * ("weight" in group[0].places) + (biased.sum(1) ** 2).sum(1)
+            return (_gram(inputs) * _gram(cotangents)).sum((1, 2)) * counts + bias
+        if (
+            on_cpu()
+            and channels * features <= CACHED_WEIGHTS
+            and not hasattr(group[0].visit.layer, "example_grads")
+        ):
+            return product_norms(inputs, cotangents, None).sum(1) * counts + bias
     of_row, by_row = gradient_by_row(group)
     size = 4 * sum(a.size for use in group for a in jax.tree.leaves(use.visit.params))
     return lax.map(

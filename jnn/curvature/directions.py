@@ -18,19 +18,16 @@ from jnn.core import trees
 from jnn.core.arrays import Value, count_rows, gradient_like, widened
 from jnn.core.visits import Pass
 
-AT_ONCE = 16
-"""The most directions that go backward together."""
 
-
-def turns_for(width: int) -> tuple[int, int]:
+def turns_for(width: int, most: int) -> tuple[int, int]:
     """In how many turns K directions go, and how many in each."""
-    turns = -(-width // AT_ONCE)
+    turns = -(-width // most)
     return turns, -(-width // turns)
 
 
-def summed_over_axes(measure: Callable[[Array], Any], width: int) -> Any:
+def summed_over_axes(measure: Callable[[Array], Any], width: int, at_once: int) -> Any:
     """Add up what ``measure`` gives for some of the K unit vectors at a time, as (D, K)."""
-    turns, count = turns_for(width)
+    turns, count = turns_for(width, at_once)
 
     def take(turn: Any) -> Any:
         return measure(jax.nn.one_hot(turn * count + jnp.arange(count), width))

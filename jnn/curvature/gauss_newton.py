@@ -1,5 +1,6 @@
 """The generalised Gauss-Newton matrix: its diagonal, and its product with a vector."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jnn import host
-from jnn.backends.fused import summed_products
+from jnn.backends.fused import column_sums, summed_products
 from jnn.backprop.examples import Use, gradient_by_row
 from jnn.backprop.functions import on_kernels
 from jnn.backprop.objective import Batch, Objective, for_loss, parameter_gradients
@@ -60,9 +61,9 @@ def diagonal_of(group: list[Use]) -> dict[str, Array]:
     if (
         factors and factors[0].shape[2] == 1
     ):  # each gradient is one outer product, and so its square
-        inputs, cotangents = ((side * side).sum(0) for side in factors)
+        inputs, cotangents = (functools.reduce(jnp.add, list(side * side)) for side in factors)
         weight = summed_products(inputs, cotangents).reshape(use.visit.params["weight"].shape)
-        found = {"weight": weight, "bias": cotangents.sum((0, 1))}
+        found = {"weight": weight, "bias": column_sums(cotangents, None)}
         return {place: found[name] for name, place in use.places.items()}
 
     def add(total: dict[str, Array], dys: Any) -> tuple[dict[str, Array], None]:
@@ -81,8 +82,8 @@ def summed_over_rows(rows: Rows, measure: Callable[..., Any], key: Any) -> tuple
     Also returns the rows' total weight, and in how many turns each row was measured.
     """
     width = sum(a.size for a in jax.tree.leaves(rows.checker.outputs) if a.dtype.kind not in "iub")
-    turns, at_once = d.turns_for(width) if key is None else (1, 1)
-    fixed = rows.objective, measure
+    turns, at_once = d.turns_for(width, rows.at_once) if key is None else (1, 1)
+    fixed = rows.objective, measure, rows.at_once
     found = rows.totals(lambda start, b: _measured(fixed, rows.params, b, key, start), at_once)
     if not host.finite(found):
         raise ValueError(
@@ -94,7 +95,7 @@ def summed_over_rows(rows: Rows, measure: Callable[..., Any], key: Any) -> tuple
 
 @compiled
 def _measured(fixed: Any, params: Params, batch: Batch, key: Any, start: int) -> Any:
-    objective, measure = fixed
+    objective, measure, at_once = fixed
     forward = on_kernels(objective).forward(params, batch.x, None)
     outputs = for_loss(forward.outputs)
     weights, width = row_weights(objective.loss, outputs, batch.y), width_of(outputs)
@@ -105,6 +106,6 @@ def _measured(fixed: Any, params: Params, batch: Batch, key: Any, start: int) ->
         return [measure(group) for group in groups]
 
     if key is None:
-        return d.summed_over_axes(along, width), weights.sum()
+        return d.summed_over_axes(along, width, at_once), weights.sum()
     shape = 1, count_rows(outputs), width
     return along(jax.random.rademacher(jax.random.fold_in(key, start), shape)), weights.sum()

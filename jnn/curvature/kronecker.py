@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jnn.backends.fused import column_sums, summed_products
+from jnn.backends.fused import gram, summed_products
 from jnn.backprop.examples import Use
 from jnn.core import trees
+from jnn.core.arrays import widened
 from jnn.core.checks import check_like
 from jnn.core.layer import Layer
 from jnn.core.padding import is_padded
@@ -89,14 +90,11 @@ def _sums_of(group: list[Use]) -> dict[str, Any]:
     sides = [side.shape[-1] for factors in each for side in factors or ()]
     if None in each or len(weights) > 1 or max(sides) > WIDEST:
         return diagonal_of(group)
-    has_bias, sums = any("bias" in use.places for use in group), []
+    has_bias, sums = int(any("bias" in use.places for use in group)), []
     for use, (inputs, cotangents) in zip(group, filter(None, each), strict=True):
-        a = summed_products(inputs, inputs)
-        if has_bias:
-            edge = jnp.append(column_sums(inputs, None), inputs[..., 0].size) * (
-                "bias" in use.places
-            )
-            a = jnp.block([[a, edge[:-1, None]], [edge[None]]])
+        fused = getattr(use.visit.layer, "input_gram", None)
+        a = fused(use.visit.saved) if fused else gram(inputs.reshape(-1, inputs.shape[-1]), None)
+        a = widened(a if "bias" in use.places else jnp.pad(a[:-1, :-1], (0, has_bias)))
         sums.append(Factors(a / inputs.shape[2], summed_products(cotangents, cotangents)))
     return {group[0].places["weight"].rpartition("/")[0]: sums}
 

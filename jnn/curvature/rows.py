@@ -22,6 +22,8 @@ from jnn.training import inputs
 from jnn.training.workload import workload
 
 CHUNK_BYTES = 256 << 20
+AT_ONCE, ROW_BYTES = 16, 512 << 10
+"""The most directions that go backward together, and about the most that they take for a row."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,12 @@ class Rows:
 
     def __len__(self) -> int:
         return count_rows(self.data)
+
+    @property
+    def at_once(self) -> int:
+        """How many directions are to go backward together."""
+        row_bytes = workload(self.checker.model, self.checker.example).row_bytes
+        return min(AT_ONCE, 1 + ROW_BYTES // row_bytes)
 
     def chunks(self, passes: int, most: int = 1 << 14) -> Iterator[tuple[int, Batch]]:
         """Each with its first row's number, where so many backward ``passes`` are held at once."""

@@ -27,12 +27,12 @@ def ntk(model: Layer, params: Params, x1: Any, x2: Any = None) -> np.ndarray:
     first = Rows.of(model, params, x1, None, None)
     second = first if x2 is None else Rows.of(model, params, x2, None, None)
     kernel = np.zeros((len(first), len(second)), np.promote_types("f4", first.checker.dtype))
-    for i, left in first.chunks(d.AT_ONCE, MOST_ROWS):
-        for j, right in second.chunks(d.AT_ONCE, MOST_ROWS):
+    for i, left in first.chunks(first.at_once, MOST_ROWS):
+        for j, right in second.chunks(first.at_once, MOST_ROWS):
             if x2 is None and j < i:
                 continue
             both = (left.x,) if x2 is None and i == j else (left.x, right.x)
-            block = np.asarray(_block(first.objective, first.params, both))
+            block = np.asarray(_block((first.objective, first.at_once), first.params, both))
             kernel[i : i + len(block), j : j + block.shape[1]] = block
             if x2 is None and j > i:
                 kernel[j : j + block.shape[1], i : i + len(block)] = block.T
@@ -40,7 +40,8 @@ def ntk(model: Layer, params: Params, x1: Any, x2: Any = None) -> np.ndarray:
 
 
 @compiled
-def _block(objective: Objective, params: Params, xs: tuple[Value, ...]) -> Array:
+def _block(fixed: tuple[Objective, int], params: Params, xs: tuple[Value, ...]) -> Array:
+    objective, at_once = fixed
     passes = [on_kernels(objective).forward(params, x, None) for x in xs]
     if len(widths := {width_of(each.outputs) for each in passes}) > 1:
         raise ValueError(f"x1 and x2 must give as many outputs a row, and give {sorted(widths)}")
@@ -53,7 +54,7 @@ def _block(objective: Objective, params: Params, xs: tuple[Value, ...]) -> Array
         ]
         return sum((_inner_products(*groups) for groups in zip(*sides, strict=True)), zeros)
 
-    return d.summed_over_axes(along, widths.pop())
+    return d.summed_over_axes(along, widths.pop(), at_once)
 
 
 def _inner_products(*groups: list[Use]) -> Array:

@@ -188,6 +188,5 @@ def check_images(shape: Shape, rank: int = 2) -> None:
         wanted = {1: "sequences (..., steps", 2: "images (..., height, width"}
         hint = "Grey images need a channel axis: x[..., None]. For sequences, give sizes as (3,), "
         hint = f"{hint}and use GlobalAvgPool(1)" if rank == 2 else "One channel is x[..., None]"
-        raise ShapeError(
-            f"expected {wanted.get(rank, f'(..., {rank} axes')}, channels), got shape {shape}. {hint}"
-        )
+        start = wanted.get(rank, f"(..., {rank} axes")
+        raise ShapeError(f"expected {start}, channels), got shape {shape}. {hint}")

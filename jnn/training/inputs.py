@@ -249,8 +249,8 @@ def _check_paired(x: Value, y: Value, first_row: int) -> None:
     if is_padded(x) and is_padded(y) and x["values"].shape[:2] == y["values"].shape[:2]:
         for row in np.flatnonzero(np.asarray(x["lengths"]) != y["lengths"])[:1]:
             raise ValueError(
-                f"row {first_row + row} has {x['lengths'][row]} steps and {y['lengths'][row]} targets. "
-                "To leave a step out, give it the label -100"
+                f"row {first_row + row} has {x['lengths'][row]} steps and {y['lengths'][row]} "
+                "targets. To leave a step out, give it the label -100"
             )
 
 

@@ -12,6 +12,7 @@ from jnn.backends import plain
 from jnn.backends.cpu import KERNELS, conv, direct, lines, machine, plan, winograd
 from jnn.backends.plain import ConvSettings, MatmulSettings, Tail
 from jnn.layers import attention, recurrent
+from jnn.layers.window import Window
 from tests.backends.guarded import run_guarded
 from tests.helpers import normal, python
 
@@ -247,6 +248,13 @@ def test_attention_and_recurrence(dtype, monkeypatch):
         _, saved = check("recurrent_forward", a, weight, bias, cell)
         check("recurrent_forward", a, weight, bias, cell._replace(saves=0))
         check("recurrent_backward", saved, dy, weight, cell)
+    x, dy = normal(2, 5, 7, 32, dtype=dtype)
+    check("layer_norm", 10 + x, *dy[0, :2], 1e-5)
+    check("layer_norm_gradients", 10 + x, dy[0, 0], dy, 1e-5)
+    check("product_norms", q, v[..., :7], None)
+    check("gram", normal(20, 70, dtype=dtype), None)
+    check("gram", normal(300, 70, dtype=dtype), None)
+    check("gram", x[..., None] * dy[0, 0, :9], Window.over((7, 32, 9), 3, 2, "same", (1, 2)))
     check("column_sums", normal(3, 700, 21, dtype=dtype), None)
 
 

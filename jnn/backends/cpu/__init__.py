@@ -13,31 +13,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from jnn.backends.cpu import attention, conv, dense, passes, recurrent
+from jnn.backends.cpu import attention, conv, dense, passes, recurrent, statistics
 from jnn.backends.cpu.library import Declined
 from jnn.backends.plain import MatmulSettings
 
 __all__ = ["KERNELS", "Declined", "warm_up"]
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    "conv": conv.conv,
-    "conv_dx": conv.conv_dx,
-    "conv_dparams": conv.conv_dparams,
-    "conv_image_dparams": conv.conv_image_dparams,
-    "conv_between_norms": conv.conv_between_norms,
-    "conv_gradients": conv.conv_gradients,
-    "matmul": dense.matmul,
-    "tail_forward": passes.tail_forward,
-    "tail_backward": passes.tail_backward,
-    "column_sums": passes.column_sums,
-    "moments": passes.moments,
-    "normalise": passes.normalise,
-    "norm_sums": passes.norm_sums,
-    "norm_dx": passes.norm_dx,
-    "heads_forward": attention.heads_forward,
-    "heads_backward": attention.heads_backward,
-    "recurrent_forward": recurrent.recurrent_forward,
-    "recurrent_backward": recurrent.recurrent_backward,
+    name: function
+    for module in (attention, conv, dense, passes, recurrent, statistics)
+    for name, function in vars(module).items()
+    if getattr(function, "__module__", None) == module.__name__
 }
 
 

@@ -1,11 +1,11 @@
-"""More `routines`: the softmax of attention, and one step of each recurrent cell."""
+"""More `routines`: layer norm, the softmax of attention, and one step of each recurrent cell."""
 
 import math
 from typing import Any
 
 from numba import njit
 
-from jnn.backends.cpu.vectors import beats, exp_parts, where
+from jnn.backends.cpu.vectors import beats, exp_parts, lane_sum, square_root, where
 
 Operand = Any
 
@@ -27,6 +27,45 @@ def tanh(x: Any) -> Any:
     scale, p = exp_parts(x + x)
     less_one = scale * p + (scale - 1)
     return less_one / (less_one + 2)
+
+
+@njit(inline="always")
+def mean_and_gain(x: Operand, t: int, epsilon: float) -> Any:
+    total, squares = x.zero, x.zero
+    for c in range(0, x.width, x.lanes):
+        total += x[0, t, c]
+    mean = lane_sum(total) / x.width
+    for c in range(0, x.width, x.lanes):
+        squares += (x[0, t, c] - mean) * (x[0, t, c] - mean)
+    return mean, 1 / square_root(lane_sum(squares) / x.width + epsilon)
+
+
+def layer_norm(x: Operand, scale: Operand, bias: Operand, y: Operand, epsilon: float) -> None:
+    for t in range(x.terms):
+        mean, r = mean_and_gain(x, t, epsilon)
+        for c in range(0, x.width, x.lanes):
+            y[0, t, c] = (x[0, t, c] - mean) * r * scale[0, c] + bias[0, c]
+
+
+def layer_norm_gradients(
+    x: Operand,
+    scale: Operand,
+    dy: Operand,
+    dx: Operand,
+    dscale: Operand,
+    dbias: Operand,
+    epsilon: float,
+) -> None:
+    for t in range(x.terms):
+        (mean, r), plain, weighted = mean_and_gain(x, t, epsilon), x.zero, x.zero
+        for c in range(0, x.width, x.lanes):
+            xhat, own = (x[0, t, c] - mean) * r, dy[0, t, c]
+            plain, weighted = plain + own * scale[0, c], weighted + own * scale[0, c] * xhat
+            dscale[0, c] = dscale[0, c] + own * xhat if t else own * xhat
+            dbias[0, c] = dbias[0, c] + own if t else own
+        level, tilt = lane_sum(plain) / x.width, lane_sum(weighted) / x.width * r
+        for c in range(0, x.width, x.lanes):
+            dx[0, t, c] = r * (dy[0, t, c] * scale[0, c] - level - (x[0, t, c] - mean) * tilt)
 
 
 def softmax(scores: Operand, visible: Operand, depth: int) -> None:

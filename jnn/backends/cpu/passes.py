@@ -8,7 +8,7 @@ from jax import Array
 from jnn.backends.cpu import norms, steps
 from jnn.backends.cpu.library import Declined
 from jnn.backends.cpu.plan import Plan, Stage
-from jnn.backends.cpu.views import Shape
+from jnn.backends.cpu.views import Shape, View
 from jnn.backends.plain import Tail
 
 PASS_WORK = 16
@@ -52,6 +52,38 @@ def column_sums(x: Array, settings: None) -> Any:
     for block in plan.stage(1, 1, 0):
         block.run("total", all_sums("tc"), None, plan.output(x.shape[-1:])())
     return plan.run()
+
+
+def layer_norm(x: Array, scale: Array, bias: Array, epsilon: float) -> Any:
+    plan, rows, stage = _begin_sequences(x)
+    vectors, y = (
+        [plan.input(each, x.shape[-1:])() for each in (scale, bias)],
+        plan.output(rows.shape),
+    )
+    for block in stage:
+        block.run(
+            "layer_norm", block.of(rows)("ttc"), *vectors, block.of(y)("ttc"), epsilon=epsilon
+        )
+    return plan.run()
+
+
+def layer_norm_gradients(x: Array, scale: Array, dy: Array, epsilon: float) -> Any:
+    plan, rows, stage = _begin_sequences(x)
+    scales, dys = plan.input(scale, x.shape[-1:]), plan.input(dy, rows.shape)
+    dx, sums = plan.output(rows.shape), [plan.output(rows.shape[::2]) for _ in range(2)]
+    for block in stage:
+        own, *others = (block.of(each)("stc") for each in (rows, dys, dx))
+        results = (block.of(each)("sc") for each in sums)
+        block.run("layer_norm_gradients", own, scales(), *others, *results, epsilon=epsilon)
+    return plan.run()
+
+
+def _begin_sequences(x: Array) -> tuple[Plan, View, Stage]:
+    plan = Plan(x.dtype)
+    if x.shape[-1] % plan.lanes:
+        raise Declined
+    rows, work = plan.images(x, 1), 2 * PASS_WORK * x.size / plan.lanes
+    return plan, rows, plan.stage(rows.shape[0], steps.block_of(plan, rows.shape[1:]), work)
 
 
 def moments(x: Array, settings: None) -> Any:

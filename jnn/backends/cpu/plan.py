@@ -267,6 +267,6 @@ class Block:
     def copy(self, source: View, target: View) -> None:
         self.each("copy", [source, target], 0)
 
-    def fill(self, target: View, lowest: bool = False, once: bool = False) -> None:
-        """With zeros, or with minus infinity."""
-        self.each("copy", [None, target], lowest, once=once)
+    def fill(self, target: View, filler: int = 0, once: bool = False) -> None:
+        """A negative ``filler`` stands for minus infinity."""
+        self.each("copy", [None, target], filler, once=once)

@@ -106,14 +106,22 @@ def transpose(x: Operand, y: Operand) -> None:
             transpose_tile(x, y, r, c)
 
 
-def copy(x: Operand, y: Operand, lowest: int) -> None:
-    """y = x. Without x, y is zero or else, if ``lowest``, minus infinity."""
+def copy(x: Operand, y: Operand, filler: int) -> None:
+    """y = x. Without x, y is the ``filler``, or minus infinity if that is negative."""
     for r in range(y.rows):
         for c in range(0, y.width, y.lanes):
             if x.rows:
                 y[r, c] = x[r, c]
             else:
-                y[r, c] = -math.inf if lowest else 0.0
+                y[r, c] = -math.inf if filler < 0 else float(filler)
+
+
+def sum_squares(x: Operand, y: Operand) -> None:
+    for c in range(0, y.width, y.lanes):
+        value = y.zero
+        for t in range(x.terms):
+            value += x[0, t, c] * x[0, t, c]
+        y[0, c] = value
 
 
 def total(x: Operand, start: Operand, y: Operand) -> None:

@@ -76,7 +76,7 @@ def padded(
     if not _has_margin(block.plan, x.shape, extent, before):
         return x
     whole, place = canvas(block, x.shape, extent, before)
-    block.fill(whole, lowest, once=True)
+    block.fill(whole, -lowest, once=True)
     block.copy(x, place)
     return whole
 

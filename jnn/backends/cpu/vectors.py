@@ -272,6 +272,29 @@ def beats(typing: Any, x: Vector, y: Vector) -> Any:
 
 
 @intrinsic
+def lane_sum(typing: Any, x: Vector) -> Any:
+    """The sum of all the lanes, in each. The exception: it is only for whole vectors."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (total,) = values
+        for bit in range(x.lanes.bit_length() - 1):
+            partners = ir.VectorType(INT32, x.lanes)([lane ^ 1 << bit for lane in range(x.lanes)])
+            total = builder.fadd(total, builder.shuffle_vector(total, total, partners))
+        return total
+
+    return x(x), emit
+
+
+@intrinsic
+def square_root(typing: Any, x: Vector) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        name, kind = f"llvm.sqrt.v{x.lanes}f{x.element[-2:]}", ir.FunctionType(x.llvm, [x.llvm])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+    return x(x), emit
+
+
+@intrinsic
 def is_zero(typing: Any, x: Vector, count: Any) -> Any:
     """Whether the first ``count`` lanes are all zero."""
 
