@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import jnn
 
 QUICK = "--quick" in sys.argv
-PRIME, WIDTH, STEPS = (7, 16, 20) if QUICK else (53, 128, 6000)
+PRIME, WIDTH, STEPS = (7, 16, 20) if QUICK else (53, 128, 10_000)
 pairs = np.random.default_rng(0).permutation(np.argwhere(np.ones((PRIME, PRIME))))
 x = np.c_[pairs, np.full(len(pairs), PRIME)]  # a, b, "="
 y, seen = pairs.sum(1) % PRIME, len(pairs) * 2 // 5

@@ -11,6 +11,8 @@ from jnn.core.layer import Layer, Training
 from jnn.core.padding import pad
 from jnn.core.tied import Tied
 from jnn.core.trees import merge
+from jnn.interop.convolution import conv_general_dilated
+from jnn.interop.torch import from_torch
 from jnn.layers.activation import GELU, LeakyReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
 from jnn.layers.attention import Attention
 from jnn.layers.conv import Conv, ConvTranspose
@@ -76,11 +78,13 @@ __all__ = [
     "Upsample",
     "augment",
     "binary_cross_entropy",
+    "conv_general_dilated",
     "cross_entropy",
     "curvature",
     "datasets",
     "evaluate",
     "fit",
+    "from_torch",
     "gradcheck",
     "load",
     "merge",

@@ -13,7 +13,6 @@ from jax import Array, lax
 
 from jnn.core.arrays import Value, as_float, is_float
 from jnn.core.errors import positive
-from jnn.targets import IGNORED
 
 __all__ = ["flip", "mixup", "shift"]
 
@@ -24,10 +23,7 @@ def shift(key: Array, x: Array, y: Value, pixels: int = 2) -> tuple[Array, Value
 
     def moved(images: Array) -> Array:
         others = images.ndim - 3
-        blank = IGNORED if not is_float(images) and images is not x and not others else 0
-        images = images.astype("int32") if blank else images
-        edges = [(0, 0), (most, most), (most, most), *[(0, 0)] * others]
-        padded = jnp.pad(images, edges, constant_values=blank)
+        padded = jnp.pad(images, [(0, 0), (most, most), (most, most), *[(0, 0)] * others])
         corners = jax.random.randint(key, (len(x), 2), 0, 2 * most + 1, "int32")
         corners = jnp.pad(corners, [(0, 0), (0, others)])
         return jax.vmap(lambda a, at: lax.dynamic_slice(a, at, images.shape[1:]))(padded, corners)

@@ -68,6 +68,16 @@ def golden(name):
     return json.loads((ROOT / "tests" / "golden" / f"{name}.json").read_text())
 
 
+def run_onnx(path, **inputs):
+    import onnx
+    import onnxruntime
+
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
 def python(*arguments, env=(), **options):
     """Start Python as a user would, on the CPU."""
     own = os.environ | {

@@ -136,3 +136,9 @@ def test_padding_and_layers_without_factors():
         curvature.kfac(model, params, *padded)
     with pytest.raises(KeyError, match="layernorm1/scale .*its diagonal: the layer has no factors"):
         curvature.kfac(model, params, x, y.reshape(2, 3))["layernorm1"]
+
+
+def test_a_swapped_backward_has_no_hessian():
+    model = Sequential(Dense(3), jnn.rules.straight_through(Tanh()))
+    with pytest.raises(ValueError, match="tanh1: sharpness has no meaning"):
+        curvature.sharpness(model, random_params(model, (2,)), normal(2, 2), labels(2))

@@ -15,6 +15,7 @@ PRINTS = {
     "alignment": r"direct feedback alignment: test accuracy [5-9]\d",
     "edge_of_stability": r"2 / rate = 12: .* 1[0-3]\.\d in the last",
     "fashion": r"test accuracy \d",
+    "finetune": r"from scratch: test accuracy \d",
     "grokking": r"test accuracy passes 99% at step none",
     "nanogpt": r"validation loss [0-4]\.\d",
     "published": r"one_epoch: published 99.04, jnn \d",

@@ -6,7 +6,8 @@ import jnn
 from tests.helpers import ROOT, finished, python
 
 ORDER = """version text memory host files core layers backends targets losses backprop rules
-    storage.tensors training augment curvature datasets models recipes storage plots cli"""
+    storage.tensors augment training curvature interop
+    datasets models recipes storage plots cli"""
 
 
 def test_importing_starts_and_changes_nothing():
@@ -16,7 +17,7 @@ def test_importing_starts_and_changes_nothing():
         before = dict(jax.config.values)
         import jnn
         assert jax.config.values == before and not xla_bridge.backends_are_initialized()
-        heavy = {"matplotlib", "pandas", "rich", "typer", "PIL", "numba", "llvmlite", "pyarrow"}
+        heavy = set("matplotlib pandas rich typer PIL numba llvmlite pyarrow onnx".split())
         print(heavy & set(sys.modules))"""
     assert finished(python("-c", code)).strip() == "set()"
 

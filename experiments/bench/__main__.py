@@ -17,8 +17,8 @@ import jnn
 from experiments.bench import cases, report
 from experiments.bench.cases import CASES, Case
 
-LIBRARIES = ["jnn", "one-core", "torch", "flax", "equinox", "sklearn"]
-ON_JAX = ["jnn", "one-core", "flax", "equinox"]
+LIBRARIES = ["jnn", "one-core", "torch", "flax", "flax_on_jnn", "equinox", "sklearn"]
+ON_JAX = ["jnn", "one-core", "flax", "flax_on_jnn", "equinox"]
 COLD = ["cnn-128", "fast", "784-256-10", "pairs"]
 KEEP_MEMORY = {"MALLOC_TRIM_THRESHOLD_": "4000000000", "MALLOC_MMAP_THRESHOLD_": "4000000000"}
 """For PyTorch, which is up to twice as fast if glibc keeps the memory that each step frees."""

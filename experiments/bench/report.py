@@ -13,7 +13,7 @@ import jnn
 from experiments.bench.cases import BATCHED_CNNS, CASES, UNTUNED
 
 NAMES = {"jnn": "jnn", "torch": "PyTorch", "flax": "Flax", "equinox": "Equinox"}
-NAMES |= {"sklearn": "scikit-learn"}
+NAMES |= {"flax_on_jnn": "Flax on jnn", "sklearn": "scikit-learn"}
 PEERS = {"PyTorch": ["torch"], "Flax or Equinox": ["flax", "equinox"]}
 MEASURES = {
     "Training, x PyTorch": (["torch"], "train"),
@@ -55,6 +55,14 @@ def summary(results: Results) -> str:
                 mean = geometric_mean(ratios.values())
                 lowest = f"{mean:.2f} over {len(ratios)}; lowest {ratios[lowest]:.2f}, `{lowest}`"
             rows[-1].append(lowest)
+    flax = [
+        {"jnn": each["flax_on_jnn"]} | {"flax": each["flax"]}
+        for each in results.values()
+        if {"flax", "flax_on_jnn"} <= each.keys()
+    ]
+    if gains := [ratio(each, ["flax"]) for each in flax]:
+        gain = f"{geometric_mean(gains):.2f} over {len(gains)}; lowest {min(gains):.2f}"
+        rows.append(["Flax on jnn's convolution, x Flax", gain, ""])
     return markdown(["Geometric mean of the batched CNNs", *groups], rows)
 
 

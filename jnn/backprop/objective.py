@@ -14,6 +14,7 @@ from jnn.core import trees
 from jnn.core.arrays import Value, as_value, count_rows, gradient_like, is_float, widened
 from jnn.core.containers import Sequential
 from jnn.core.layer import Layer, Training, changed
+from jnn.core.padding import is_padded
 from jnn.core.subclasses import computes_as
 from jnn.core.trees import Params
 from jnn.core.visits import Pass, Visit
@@ -66,7 +67,7 @@ class Objective:
         each_loss = self.losses(forward, batch.y)
         shares = self.shares(forward, batch, each_loss)
         doutputs = self.doutputs(forward, batch.y, self._clipped(shares, forward, batch, feedback))
-        grads, _ = self.backward(forward, doutputs, feedback)
+        grads, _ = self.backward(forward, doutputs, feedback, shares)
         running = forward.running() if training else {}
         loss = (each_loss * shares).sum()
         return Gradient(loss, parameter_gradients(grads, params), running, forward.outputs)
@@ -92,7 +93,7 @@ class Objective:
         return gradient_like(doutputs, forward.outputs)
 
     def backward(
-        self, forward: Pass, doutputs: Value, feedback: Params | None = None
+        self, forward: Pass, doutputs: Value, feedback: Params | None = None, shares: Any = None
     ) -> tuple[Params, list[Visit]]:
         if self.rule is None:
             return forward.backward(doutputs)
@@ -101,7 +102,12 @@ class Objective:
                 raise ValueError(
                     f"{visit.path}: a learning rule cannot reach inside a scan or vmap"
                 )
-        return forward.backward(doutputs, self.rule.stepper(feedback or {}, doutputs))
+        if self.rule.changes_updates and any(is_padded(visit.x) for visit in forward.visits):
+            raise ValueError("a rule with an update of its own would learn from the padding")
+        rows = count_rows(doutputs)
+        shares = jnp.full(rows, 1 / max(rows, 1)) if shares is None else shares
+        shares = shares.astype(jax.tree.leaves(doutputs)[0].dtype)
+        return forward.backward(doutputs, self.rule.stepper(feedback or {}, doutputs, shares))
 
     def trains(self, path: str) -> bool:
         return path not in self.frozen and not trees.is_statistic(path)

@@ -1,6 +1,5 @@
 """What a learning rule is."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,12 +58,12 @@ class Rule:
             if site.layer.linear
         )
 
-    def stepper(self, feedback: Params, doutputs: Value) -> Callable[[Visit], Any]:
+    def stepper(self, feedback: Params, doutputs: Value, shares: Array) -> Callable[[Visit], Any]:
         """The step to take at each layer. Several outputs count as one long vector."""
         errors = jax.tree.leaves(doutputs)
         if len(errors) > 1:
             errors = [jnp.hstack([error.reshape(len(error), -1) for error in errors])]
-        return functools.partial(self.step, feedback, errors[0])
+        return lambda visit: self.step(feedback, errors[0], visit._replace(shares=shares))
 
     def step(self, feedback: Params, error: Array, visit: Visit) -> tuple[Params, Value]:
         if not visit.layer.linear:

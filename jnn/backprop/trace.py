@@ -148,7 +148,9 @@ def traced(
     forward = objective.forward(params, batch.x, training)
     losses = objective.losses(forward, batch.y)
     shares = objective.shares(forward, batch, losses)
-    backward = objective.backward(forward, objective.doutputs(forward, batch.y, shares), feedback)
+    backward = objective.backward(
+        forward, objective.doutputs(forward, batch.y, shares), feedback, shares
+    )
     return recorded(forward, *backward, (losses * shares).sum())
 
 

@@ -31,6 +31,7 @@ app.command("eval")(models.evaluate)
 app.command()(models.predict)
 app.command()(gradcheck.gradcheck)
 app.command()(models.inspect)
+app.command()(models.export)
 app.command()(sweep.sweep)
 
 

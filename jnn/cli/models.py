@@ -1,6 +1,7 @@
 """The commands that use a saved model: ``jnn eval``, ``jnn predict`` and ``jnn inspect``."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,9 +15,9 @@ from jnn.cli.folders import MODEL, SOURCE
 from jnn.core.layer import Layer
 from jnn.datasets.folders import pictures_in
 from jnn.datasets.loading import bundled_name
-from jnn.storage.models import load
+from jnn.storage.models import load, save
 from jnn.storage.trained import Stored
-from jnn.text import table
+from jnn.text import printable, table
 
 Saved = Annotated[Path, Argument(metavar="MODEL", help="A model file, or a run's folder.")]
 Data = Annotated[str | None, Option(help="As for train. By default, the model's training data.")]
@@ -122,6 +123,38 @@ def inspect(
         as_json,
         c.printable(f"predicted {_shown(result['prediction'])}{sure}; wrote {path}"),
     )
+
+
+def export(
+    model: Saved,
+    out: Annotated[
+        Path | None, Argument(help="The file to write. By default, model.onnx beside the model.")
+    ] = None,
+    shape: Annotated[
+        str | None, Option(help="One example's, such as 28,28,1, if the file lacks it.")
+    ] = None,
+    layers: Layers = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier file.")] = False,
+    as_json: c.Json = False,
+) -> None:
+    """Write a model as ONNX, for any size of batch."""
+    stored = open_model(model, layers)
+    out = out or (model / MODEL if model.is_dir() else model).with_suffix(".onnx")
+    if out.suffix.lower() != ".onnx":
+        raise ValueError(f"export writes ONNX, so the file's name must end in .onnx; got {out}")
+    if out.exists() and not overwrite:
+        raise ValueError(f"{out} exists: pass --overwrite to replace it")
+    if shape and not re.fullmatch(r"\(?\d+([,x] ?\d+)*,?\)?", shape):
+        raise ValueError(f"--shape must be sizes with commas between, such as 28,28,1; got {shape}")
+    sizes = tuple(map(int, re.findall(r"\d+", shape or "")))
+    if not (sizes or stored.preprocessing or getattr(stored.model, "input_shape", None)):
+        raise ValueError(f"{model} does not say what shape one example has: pass --shape")
+    save(out, stored.model, stored.params, stored.preprocessing, shape=sizes)
+    c.report({"out": str(out)}, as_json, f"wrote {printable(str(out))}")
+    if stored.preprocessing:
+        c.say(
+            "it takes inputs as the model does, after the preprocessing that its metadata describes"
+        )
 
 
 def open_model(path: Path, layers: Path | None) -> Stored:

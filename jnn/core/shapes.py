@@ -55,7 +55,7 @@ def example_of(batch: Value) -> Any:
     return jax.tree.map(lambda a: ShapeDtypeStruct(a.shape[1:], a.dtype), batch)
 
 
-def batch_of(example: Any, rows: int = 2) -> Any:
+def batch_of(example: Any, rows: Any = 2) -> Any:
     return jax.tree.map(lambda a: ShapeDtypeStruct((rows, *a.shape), a.dtype), example)
 
 
@@ -91,7 +91,7 @@ def init_children(container: Layer, key: Array, shape: Any, own: Params) -> Para
         probed, empty = probe(container, "")
         forward(probed, empty | own, x, None)
 
-    _on_floats_or_ids(run, as_example(shape), own)
+    on_floats_or_ids(run, as_example(shape), own)
     made = (
         (path, layer.init(functools.reduce(key_of, path.split("/"), key), entering))
         for path, (layer, entering) in inputs.items()
@@ -144,17 +144,22 @@ def _sites(model: Layer, example: Any) -> tuple[Site, ...]:
             ends = (shapes_of(example_of(value)) for value in (visit.x, visit.y))
             found[visit.path] = Site(visit.path, layers[visit.path], own, *ends)
 
-    _on_floats_or_ids(run, example, parameter_shapes(model, example))
+    on_floats_or_ids(run, example, parameter_shapes(model, example))
     return tuple(found.values())
 
 
-def _on_floats_or_ids(function: Callable[..., None], example: Any, params: Params) -> None:
-    """A shape does not say what it holds. If a layer refuses floats, it may index with them."""
+def on_floats_or_ids(function: Callable[..., Any], example: Any, params: Params) -> Any:
+    """A shape does not say what it holds. If a layer refuses floats, it may index with them.
+
+    Returns the example that served.
+    """
     try:
         jax.eval_shape(function, batch_of(example), params)
+        return example
     except (TypeError, ValueError, IndexError) as error:
         ids = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, np.int32), batch_of(example))
         try:
             jax.eval_shape(lambda *both: function(*both), ids, params)
         except (TypeError, ValueError, IndexError):
             raise error from None
+        return example_of(ids)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import get_opaque_trace_state
 
 from jnn.core import trees
-from jnn.core.arrays import Value
+from jnn.core.arrays import Value, scale_rows
 from jnn.core.autodiff import uses_autodiff
 from jnn.core.layer import Layer, Training, backward, forward
 from jnn.core.trees import Params
@@ -18,7 +18,7 @@ from jnn.core.wrapper import Wrapper
 
 
 class Visit(NamedTuple):
-    """One call of one layer, which may be a container. The last three are known on the way back."""
+    """One call of one layer, which may be a container. dy and the rest come on the way back."""
 
     path: str
     layer: Layer
@@ -30,10 +30,11 @@ class Visit(NamedTuple):
     dy: Value = None
     dparams: Any = None
     dx: Value = None
+    shares: Any = None  # for a learning rule: each row's part in the batch's mean
 
     def dparams_for(self, signal: Value) -> Params:
-        """The gradient that a dy of ``signal`` would give: for a weight, Σ xᵀ signal."""
-        return self.layer.backward(self.params, self.saved, signal)[0]
+        """The batch's mean gradient if each row's dy were ``signal``: for a weight, xᵀ signal."""
+        return self.layer.backward(self.params, self.saved, scale_rows(signal, self.shares))[0]
 
 
 def backpropagate(visit: Visit) -> tuple[Params, Value]:

@@ -37,6 +37,7 @@ def ggn_diagonal(
 def ggn_product(model: Layer, params: Params, x: Any, y: Any, loss: Loss, vector: Params) -> Params:
     """The matrix times ``vector``, which is shaped as the parameters."""
     rows = Rows.of(model, params, x, y, loss)
+    rows.refuse_swapped_backwards("ggn_product")
     check_like(vector, rows.params, partial=True)
     flat = {p: a for p, a in trees.flatten(vector).items() if not trees.is_statistic(p)}
     vector = trees.cast_like(rows.like_params(flat), rows.params)

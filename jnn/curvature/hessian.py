@@ -21,6 +21,7 @@ def sharpness(model: Layer, params: Params, x: Any, y: Any, loss: Loss = cross_e
     from scipy.sparse.linalg import LinearOperator, eigsh
 
     rows = Rows.of(model, params, x, y, loss)
+    rows.refuse_swapped_backwards("sharpness")
     size = sum(np.size(a) for a in jax.tree.leaves(_weights(rows.params)))
     dtype = np.promote_types("f4", rows.checker.dtype)
 

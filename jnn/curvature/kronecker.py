@@ -67,7 +67,9 @@ class KFAC(Mapping[str, Factors]):
         return len(self.factors)
 
     def __repr__(self) -> str:
-        reason = f"its diagonal: the layer has no factors, or a side over {WIDEST}"
+        reason = (
+            f"its diagonal: the layer has no factors, is in a scan, or has a side over {WIDEST}"
+        )
         rows = [(path, f"{a.shape} ⊗ {b.shape}") for path, (a, b) in self.factors.items()]
         return table(["path", "block"], [*rows, *((path, reason) for path in self.diagonal)])
 

@@ -18,6 +18,7 @@ from jnn.core.layer import Layer
 from jnn.core.shapes import sites
 from jnn.core.trees import Params
 from jnn.losses import Loss
+from jnn.rules import WithBackward
 from jnn.training import inputs
 from jnn.training.workload import workload
 
@@ -48,6 +49,12 @@ class Rows:
         """How many directions are to go backward together."""
         row_bytes = workload(self.checker.model, self.checker.example).row_bytes
         return min(AT_ONCE, 1 + ROW_BYTES // row_bytes)
+
+    def refuse_swapped_backwards(self, what: str) -> None:
+        """For a product that goes forward by true derivatives, and comes back by the backward."""
+        for path, layer in self.objective.model.walk(containers=True):
+            if isinstance(layer, WithBackward):
+                raise ValueError(f"{path}: {what} has no meaning with a backward that is swapped")
 
     def chunks(self, passes: int, most: int = 1 << 14) -> Iterator[tuple[int, Batch]]:
         """Each with its first row's number, where so many backward ``passes`` are held at once."""

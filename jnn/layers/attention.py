@@ -129,7 +129,11 @@ def _by_head(function: Callable[..., Any], heads: int, visible: Array, *arrays: 
     each.append(visible.reshape(rows, steps).repeat(heads, 0))
     at_once = max(1, SCORE_BYTES // (4 * steps * steps))
     run = functools.partial(lax.map, lambda own: function(*own), batch_size=at_once)
-    found = jax.vmap(function)(*each) if at_once >= rows * heads else run(each)
+    found = (
+        jax.vmap(function)(*each)
+        if not isinstance(rows, int) or at_once >= rows * heads
+        else run(each)
+    )
     return jax.tree.map(
         lambda a: a.reshape(rows, heads, steps, width).swapaxes(1, 2).reshape(shape), found
     )

@@ -226,10 +226,5 @@ def _correlate(a: Array, b: Array, layouts: str, stride: Any, pads: Any, **optio
     dtype = jnp.result_type(a, b)
     axes: Any = tuple(layouts.replace("*", "012345"[: a.ndim - 2]).split())
     return lax.conv_general_dilated(
-        a.astype(dtype),
-        b.astype(dtype),
-        stride,
-        pads,
-        dimension_numbers=axes,
-        **options,
+        a.astype(dtype), b.astype(dtype), stride, pads, dimension_numbers=axes, **options
     )

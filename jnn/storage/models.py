@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,26 +19,52 @@ from jnn.core.subclasses import computes_as
 from jnn.core.trees import Params
 from jnn.datasets.preprocessing import Preprocessing
 from jnn.files import write_atomically
+from jnn.interop.onnx import to_onnx
 from jnn.layers.conv import Conv
 from jnn.layers.dense import Dense
 from jnn.storage import description, javascript, tensors
 from jnn.storage.trained import Stored
 
 KIND = "model"
+OTHER_FORMATS = r"\.(csv|gguf|h5|hdf5|joblib|keras|mat|msgpack|np[yz]|pb|pickle|pkl|pth?|tflite)"
 MOST_JSON_BYTES = 1 << 30
 
 
 def save(
-    path: str | Path, model: Layer, params: Params, preprocessing: Preprocessing | None = None
+    path: str | Path,
+    model: Layer,
+    params: Params,
+    preprocessing: Preprocessing | None = None,
+    *,
+    shape: Any = None,
 ) -> None:
-    """Write a model, whole or not at all: as safetensors or, to .json, for the JS programs."""
+    """Write a model, whole or not at all: as safetensors, .onnx, or .json for the JS programs.
+
+    ONNX needs the ``shape`` of one example, unless the model or the preprocessing has it.
+    """
+    if re.fullmatch(OTHER_FORMATS, suffix := Path(path).suffix.lower()):
+        raise ValueError(f"jnn cannot write {suffix}. Save as .safetensors, .onnx or .json")
     if not isinstance(model, Layer):
         raise TypeError(f"save takes (path, model, params); the model is a {type(model).__name__}")
     params = own_params(model, params)
     flat = {path: np.asarray(leaf) for path, leaf in trees.flatten(params).items()}
     params = trees.merge(params, trees.unflatten(flat))
     _check(model, params, preprocessing)
-    if Path(path).suffix.lower() != ".json":
+    if suffix == ".onnx":
+        shape = (
+            shape or getattr(model, "input_shape", None) or (preprocessing and preprocessing.shape)
+        )
+        if not shape:
+            raise ValueError(
+                "ONNX needs the shape of one example: give shape=, such as (28, 28, 1)"
+            )
+        notes = (
+            {"preprocessing": json.dumps(dataclasses.asdict(preprocessing))}
+            if preprocessing
+            else {}
+        )
+        write_atomically(path, to_onnx(model, params, shape, notes))
+    elif suffix != ".json":
         header = {
             "model": description.describe(model),
             "preprocessing": preprocessing and dataclasses.asdict(preprocessing),

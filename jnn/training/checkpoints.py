@@ -16,7 +16,9 @@ from jnn.training.job import Job
 from jnn.training.resuming import check_same
 from jnn.training.step import State
 
-KIND = "checkpoint"
+KIND, BEST = "checkpoint", ("best", "best_ema")
+Best = tuple[Params, Params]
+"""The parameters that had the lowest validation loss, and their moving average then."""
 MID_EPOCH_SECONDS = 5
 """The least time between checkpoints within an epoch."""
 TIME_SHARE = 0.05
@@ -43,19 +45,19 @@ class Checkpoint:
         wait = max(self.cost / TIME_SHARE, 0 if ends_epoch else MID_EPOCH_SECONDS)
         return time.monotonic() - self.written >= wait
 
-    def write(self, state: State, history: History, best: Params | None) -> None:
+    def write(self, state: State, history: History, best: Best | None) -> None:
         began = time.monotonic()
         if devices.writes_files(self.job.mesh):
             state = devices.local(state, self.job.mesh)
             leaves = jax.tree.leaves(state.optimizer)
             numbered = {str(i): _as_numbers(leaf) for i, leaf in enumerate(leaves)}
             arrays = state._replace(optimizer=numbered)._asdict()
-            arrays |= {"history": history.to_arrays(), "best": best or {}}
+            arrays |= {"history": history.to_arrays(), **dict(zip(BEST, best or (), strict=False))}
             tensors.write(self.path, KIND, self.header, arrays)
         self.written = time.monotonic()
         self.cost = self.written - began
 
-    def read(self, fresh: State, history: History) -> tuple[State, Params | None]:
+    def read(self, fresh: State, history: History) -> tuple[State, Best | None]:
         """Return the stored state and best parameters, and fill in ``history``."""
         header, arrays = tensors.read(self.path, KIND)
         refusal = f"cannot resume from {self.path}"
@@ -76,9 +78,9 @@ class Checkpoint:
             ema=trees.merge(fresh.ema, arrays.get("ema", {})),
             optimizer=jax.tree.unflatten(structure, map(_typed_like, stored, leaves)),
         )
-        return jax.device_put(
-            (state, arrays.get("best") and trees.merge(fresh.params, arrays["best"]))
-        )
+        likes = zip((fresh.params, fresh.ema), BEST, strict=True)
+        best = tuple(trees.merge(like, arrays.get(name, {})) for like, name in likes)
+        return jax.device_put((state, best if "best" in arrays else None))
 
 
 def _as_numbers(leaf: jax.Array) -> jax.Array:

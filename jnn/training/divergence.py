@@ -52,4 +52,6 @@ def explain(loop: Loop, stretch: Stretch) -> NoReturn:
     raise Diverged(
         f"training diverged at step {int(state.step) + 1}: NaN or infinity first appears in "
         f"{place}. Lower the learning rate, scale the inputs to about 1, or clip the gradients"
+        + ". Or augment may have made labels or ids that are none"
+        * bool(hooks.augment)
     )

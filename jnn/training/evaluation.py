@@ -87,7 +87,7 @@ def evaluate(
             for name, values in (
                 metric_values(metrics, *as_value((outputs, y))).items() if metrics else ()
             ):
-                sums.update({name: share @ np.asarray(values)})
+                sums.update({name: share @ np.where(share > 0, values, 0)})
             right = _correct(values_of(outputs), values_of(y), loss)
             if right is None:
                 totals.update(["not classes"])
@@ -134,7 +134,7 @@ def _correct(outputs: Any, y: Any, loss: Loss) -> np.ndarray | None:
     if y.shape != outputs.shape and y.size * outputs.shape[-1] == outputs.size:
         y = y.reshape(*outputs.shape[:-1], 1)
         if outputs.shape[-1] > 1:
-            return outputs.argmax(-1) == y[..., 0]
+            return outputs.argmax(-1) == y[..., 0] if (y % 1 == 0).all() else None
     if y.shape != outputs.shape:
         return None
     is_binary = ((y == 0) | (y == 1)).all()

@@ -18,7 +18,7 @@ from jnn.core.trees import Params
 from jnn.losses import Loss, cross_entropy
 from jnn.training import devices as placing
 from jnn.training import divergence, resuming
-from jnn.training.checkpoints import Checkpoint
+from jnn.training.checkpoints import Best, Checkpoint
 from jnn.training.epochs import Stretch, stretches, trained
 from jnn.training.history import History
 from jnn.training.hooks import Metrics, Watched
@@ -52,7 +52,7 @@ class Run:
     optimizer_state: Any = field(default=None, repr=False)
     """Optax's, after the last step."""
     ema: Params | None = field(default=None, repr=False)
-    """With ``ema=``, the parameters' moving average after the last step."""
+    """With ``ema=``, the parameters' moving average, at the same step as ``params``."""
 
     @property
     def epochs(self) -> int:
@@ -160,7 +160,7 @@ class _Trainer:
     history: History
     seed: int
     patience: int | None
-    best: Params | None = None
+    best: Best | None = None
     checkpoint: Checkpoint | None = None
 
     def keep_in(self, path: str | Path, header: dict[str, Any], resume: bool) -> None:
@@ -192,11 +192,12 @@ class _Trainer:
                     checkpoint.write(self.state, self.history, self.best)
             if checkpoint:
                 checkpoint.write(self.state, self.history, self.best)
-        return self._run(self.best or trained(self.loop, self.state))
+        return self._run(*self.best or [trained(self.loop, self.state)])
 
     def _stops_after_epoch(self, callback: Callable[[Run], Any] | None) -> bool:
         if self.patience and _best_epoch(self.history) == self.history.epoch - 1:
-            self.best = trained(self.loop, self.state)
+            ema = placing.local(self.state.ema, self.job.mesh)
+            self.best = trained(self.loop, self.state), ema
         answer = callback and callback(self._run(trained(self.loop, self.state)))
         return self._is_out_of_patience() or (isinstance(answer, bool | np.bool_) and bool(answer))
 
@@ -205,9 +206,9 @@ class _Trainer:
             return False
         return self.history.epoch - 1 - _best_epoch(self.history) >= self.patience
 
-    def _run(self, params: Params) -> Run:
+    def _run(self, params: Params, ema: Any = None) -> Run:
         state, history = placing.local(self.state, self.job.mesh), self.history
-        ema = trees.cast_like(state.ema, params) if state.ema else None
+        ema = trees.cast_like(ema or state.ema, params) if state.ema else None
         kept = {"monitored": history.monitored(), "optimizer_state": state.optimizer, "ema": ema}
         return Run(
             params, history.columns(), self.seed, state.feedback, history.step_losses, **kept

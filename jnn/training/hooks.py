@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jnn.augment import mixup
 from jnn.backends.fusion import accelerated
 from jnn.backprop.apply import fast_path
 from jnn.backprop.functions import gradient_on_kernels
@@ -72,6 +73,10 @@ class Hooks:
 
     def augmented(self, batch: Batch, training: Training) -> Batch:
         for number, function in enumerate(self.augment):
+            if batch.weight is not None and getattr(function, "func", function) is mixup:
+                raise ValueError(
+                    "mixup would blend rows whatever their weights: use one or the other"
+                )
             key = training.of_child(f"(augment {number})").key
             found = function(key, batch.x, batch.y)
             if not isinstance(found, tuple) or len(found) != 2:
@@ -107,7 +112,8 @@ class Hooks:
     def measured(self, outputs: Value, batch: Batch, tokens: Any) -> dict[str, Array]:
         """The batch's mean of each metric, in which the rows count as they do in the loss."""
         each = metric_values(self.metrics or {}, outputs, batch.y)
-        return {name: own @ shares_of(own, batch.weight, tokens) for name, own in each.items()}
+        shares = {name: shares_of(own, batch.weight, tokens) for name, own in each.items()}
+        return {name: jnp.where(shares[name] > 0, each[name], 0) @ shares[name] for name in each}
 
     def monitored(
         self, objective: Objective, state: Any, batch: Batch, found: Gradient, updates: Params
@@ -118,7 +124,7 @@ class Hooks:
             if self.objective is None:
                 shares = apart.shares(forward, batch, apart.losses(forward, batch.y))
                 doutputs = apart.doutputs(forward, batch.y, shares)
-                _, visits = apart.backward(forward, doutputs, state.feedback)
+                _, visits = apart.backward(forward, doutputs, state.feedback, shares)
             return recorded(forward, found.grads, visits, found.loss)
 
         if self.monitor is None:
@@ -136,8 +142,6 @@ class Hooks:
 
     def averaged(self, ema: Params, params: Params, steps: Array) -> Params:
         """The mean of the parameters after each step, with weights that fall by ``ema`` a step."""
-        if self.ema is None:
-            return ema
 
         def moved(mean: Array, new: Array) -> Array:
             rest = jnp.asarray(1 - (self.ema or 0), mean.dtype)
@@ -156,8 +160,15 @@ def check_metrics(metrics: Any) -> None:
 
 
 def metric_values(metrics: Metrics, outputs: Value, y: Value) -> dict[str, Array]:
-    found = {name: jnp.asarray(metric(for_loss(outputs), y)) for name, metric in metrics.items()}
-    for name, values in found.items():
+    found = {}
+    for name, metric in metrics.items():
+        try:
+            found[name] = values = jnp.asarray(metric(for_loss(outputs), y))
+        except (TypeError, ValueError) as error:
+            shapes = jax.tree.map(jnp.shape, (outputs, y))
+            raise ValueError(
+                f"the metric {name!r} fails on outputs and targets of {shapes}: {error}"
+            ) from error
         if values.shape != (count_rows(outputs),):
             raise ValueError(f"the metric {name!r} must give one number a row, got {values.shape}")
     return jax.tree.map(widened, found)

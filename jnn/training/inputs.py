@@ -172,7 +172,7 @@ class Checker:
             ) from error
         params = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, dtype), params)
         outputs = example_of(outputs_for(model, params, batch_of(example)))
-        return Checker(model, loss, example, dtype, outputs, _id_counts(model, params, example))
+        return Checker(model, loss, example, dtype, outputs, id_counts(model, params, example))
 
     def batch(self, data: Any, first_row: int = 0) -> Batch:
         batch = self.all_but_inputs(unpack(data), first_row)
@@ -212,7 +212,7 @@ class Checker:
 
 
 @cached
-def _id_counts(model: Layer, params: Params, example: Any) -> tuple[tuple[int, int], ...]:
+def id_counts(model: Layer, params: Params, example: Any) -> tuple[tuple[int, int], ...]:
     found = []
 
     def look(params: Params, x: Value) -> None:

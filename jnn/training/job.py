@@ -18,9 +18,9 @@ from jnn.backprop.objective import Batch, Objective
 from jnn.backprop.rule import Rule
 from jnn.core import trees
 from jnn.core.arrays import count_rows, widened
-from jnn.core.checks import as_floats, check_finite, own_params
+from jnn.core.checks import as_floats, check_finite, outputs_for, own_params
 from jnn.core.errors import positive
-from jnn.core.layer import Layer, changed
+from jnn.core.layer import Layer, Training, changed
 from jnn.core.padding import values_of
 from jnn.core.reuse import Snapshot, calls_python, digest, snapshot
 from jnn.core.shapes import batch_of, parameter_shapes, shapes_of
@@ -187,13 +187,23 @@ def prepare(
             hooks, traced_as=digests, unique=object() if calls_python(program) else None
         )
     if not hooks.objective and len(getattr(values_of(checker.outputs), "shape", ())) > 1:
-        few = jax.tree.map(lambda array: array[:2], first.y)
+        few = Batch(
+            *jax.tree.map(lambda a: ShapeDtypeStruct((batch_size, *a.shape[1:]), a.dtype), first)
+        )
         tokens = jax.eval_shape(
-            functools.partial(row_weights, loss), batch_of(checker.outputs, min(rows, 2)), few
+            functools.partial(_tokens, objective, hooks),
+            shapes,
+            few._replace(x=batch_of(checker.example, batch_size)),
         )
         blank = blank._replace(tokens=None if tokens is None else 0)
     checked = checker, source, validation, int(epochs), params, shapes
     return Job(model, objective, *checked, mesh, digests, hooks, blank)
+
+
+def _tokens(objective: Objective, hooks: Hooks, params: Params, batch: Batch) -> Any:
+    x, y, _ = hooks.augmented(batch, Training(jax.random.key(0)))
+    shapes = outputs_for(objective.model, params, x)
+    return row_weights(objective.loss, trees.zeros_like(shapes), y)
 
 
 def checked_seed(seed: int) -> int:

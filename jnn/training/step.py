@@ -64,7 +64,9 @@ class Step:
         tokens = None if hooks.objective else row_weights(objective.loss, found.outputs, batch.y)
         metrics = hooks.measured(found.outputs, batch, tokens)
         record = Record(found.loss, metrics, monitored, total_weight(tokens, batch.weight))
-        ema = hooks.averaged(state.ema, params, state.step + 1)
+        ema = state.ema and hooks.averaged(
+            state.ema, self.optimizer.for_evaluation(optimizer, params), state.step + 1
+        )
         return state._replace(
             params=params, optimizer=optimizer, step=state.step + 1, ema=ema
         ), record

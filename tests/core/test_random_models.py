@@ -10,15 +10,7 @@ import pytest
 
 import jnn
 from jnn.core import trees
-from tests.helpers import (
-    KEY,
-    Gain,
-    assert_close,
-    assert_same,
-    labels,
-    normal,
-    random_params,
-)
+from tests.helpers import KEY, Gain, assert_close, assert_same, labels, normal, random_params
 
 SHAPE = (4, 4, 3)
 

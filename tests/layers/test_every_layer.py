@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jnn
-from tests.helpers import KEY, assert_close, assert_same, normal, random_params
+from tests.helpers import KEY, assert_close, assert_same, normal, random_params, run_onnx
 
 SHAPE = (6, 5, 3)
 LAYERS = [
@@ -120,6 +120,15 @@ def test_factors_multiply_to_autodiffs_gradient(layer):
 def test_the_checker_passes_it(layer):
     report = jnn.gradcheck(layer, random_params(layer, SHAPE), normal(3, *SHAPE))
     assert report.ok, report
+
+
+@every
+def test_onnx_runtime_gives_the_same(layer, tmp_path):
+    params, x = random_params(layer, SHAPE), normal(4, *SHAPE)
+    jnn.save(tmp_path / "model.onnx", layer, params, shape=SHAPE)
+    expected = jax.jit(layer.forward)(params, x)[0]
+    for rows in 1, 4:
+        assert_close(run_onnx(tmp_path / "model.onnx", x=x[:rows])["y"], expected[:rows])
 
 
 @every

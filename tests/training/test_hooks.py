@@ -128,6 +128,26 @@ def test_mistakes_are_named(options, words):
         jnn.fit(MLP, (X, Y), **options)
 
 
+def test_the_average_goes_with_the_parameters_that_are_returned(tmp_path):
+    options = {"optimizer": optax.contrib.schedule_free_sgd(0.5), "ema": 0.0, "patience": 2}
+    options |= {"validation": (X, (Y + 1) % 3), "checkpoint": tmp_path / "run", "resume": True}
+    for epochs in 2, 9:
+        run = jnn.fit(MLP, (X, Y), epochs=epochs, **options)
+        assert_close(run.ema, run.params)
+    assert run.epochs == 3
+
+
+def test_mixup_of_a_label_for_each_pixel():
+    data, model = (normal(4, 2, 2, 1), labels(16).reshape(4, 2, 2)), jnn.Conv(3, 1)
+    mixup, zeros = (
+        partial(augment.mixup, classes=3),
+        {"weight": np.zeros((1, 1, 1, 3)), "bias": np.zeros(3)},
+    )
+    assert_close(jnn.fit(model, data, params=zeros, augment=mixup).history["loss"][0], np.log(3))
+    with pytest.raises(ValueError, match="weights"):
+        jnn.fit(model, (*data, np.arange(4)), augment=mixup)
+
+
 def test_augmentations():
     x, y = np.zeros((200, 5, 5, 1), "f4"), np.zeros((200, 5, 5), "i4")
     x[:, 2, 1], y[:, 2, 1] = 1, 1
@@ -137,7 +157,7 @@ def test_augmentations():
     ]:
         moved, targets = jax.jit(function)(KEY, x, y)
         assert {tuple(each[1:3]) for each in np.argwhere(moved)} == places and moved.sum() == 200
-        assert_same(targets == 1, moved[..., 0] == 1)
+        assert_same(targets, moved[..., 0])
     y = labels(9)
     mixed, targets = jax.jit(partial(augment.mixup, classes=3, alpha=9))(KEY, np.eye(3)[y], y)
     assert_close(mixed, targets)
@@ -153,6 +173,10 @@ class Hebb(jnn.rules.Rule):
 def test_a_rule_may_change_the_update():
     model = jnn.Sequential(jnn.Conv(2, 1), jnn.ReLU(), jnn.GlobalAvgPool())
     params, x = random_params(model, (3, 3, 4)), normal(5, 3, 3, 4)
-    _, grads = jnn.value_and_grad(model, jnn.cross_entropy, rule=Hebb())(params, x, labels(5, 2))
+    _, grads = jnn.value_and_grad(model, jnn.cross_entropy, rule=Hebb())(
+        params, x, labels(5, 2), weight=np.arange(5)
+    )
     y = x @ params["conv1"]["weight"][0, 0] + params["conv1"]["bias"]
-    assert_close(grads["conv1"]["weight"][0, 0], -jnp.einsum("nhwc,nhwf->cf", x, y))
+    assert_close(
+        grads["conv1"]["weight"][0, 0], -jnp.einsum("n,nhwc,nhwf->cf", np.arange(5) / 10, x, y)
+    )
