@@ -9,14 +9,14 @@ from matplotlib.figure import Figure
 import jnn
 
 QUICK = "--quick" in sys.argv
-ROWS, WIDTH, STEPS, EVERY = (200, 16, 400, 100) if QUICK else (5000, 200, 2400, 80)
+ROWS, WIDTH, STEPS, EVERY = (200, 16, 400, 100) if QUICK else (5000, 200, 4000, 200)
 x, y = (a[:ROWS] for a in jnn.datasets.mnist()[0])
-x = (x - x.mean()).reshape(ROWS, -1)
+x = (x - x.mean(0)).reshape(ROWS, -1)
 model = jnn.mlp([784, WIDTH, WIDTH, 10], "tanh", output=None)
 
 figure = Figure(figsize=(9, 3.4), layout="constrained")
 losses, sharpnesses = figure.subplots(1, 2)
-for limit in (12,) if QUICK else (12, 16, 20):
+for limit in (12,) if QUICK else (14, 17, 20):
     params, loss, sharpness = None, [], []
     for _ in range(STEPS // EVERY):
         descent = optax.sgd(2 / limit)

@@ -81,6 +81,34 @@ def test_an_order_that_a_file_has_lost_is_not_guessed():
     assert_close(params["dense1"]["weight"], state["trunk.weight"].T)
 
 
+def test_names_settle_what_the_order_of_definition_would_mistake():
+    names = "head", "emb", "a.k_proj", "a.v_proj", "a.q_proj", "a.out_proj"
+    state = {f"{name}.weight": normal(4, 4, seed=i) for i, name in enumerate(names)}
+    model = Sequential(jnn.Embedding(4, 4), Dense(4, False), jnn.Attention(2, bias=False))
+    params = jnn.from_torch(model, state, (3,))
+    assert_close(params["embedding1"]["weight"], state["emb.weight"])
+    assert_close(params["attention1"]["query"]["weight"], state["a.q_proj.weight"].T)
+    for names in ("fc2", "fc1"), ("up1", "up2"):
+        state = {f"{name}.weight": normal(2, 2, seed=i) for i, name in enumerate(names)}
+        with pytest.raises(ValueError, match="comes first"):
+            jnn.from_torch(Sequential(Dense(2, False), Dense(2, False)), state, (2,))
+
+
+def test_only_what_pytorch_has_with_its_channels_first_is_reordered():
+    state = {
+        "z.weight": normal(2, 1, 1),
+        "b.weight": normal(2, 2),
+        "a.weight": np.arange(6.0)[None],
+    }
+    head = jnn.Flatten(2), Dense(1, False, name="head")
+    conv = Conv(2, (1,), bias=False)
+    params = jnn.from_torch(Sequential(conv, Dense(2, False), *head), state, (3, 1))
+    assert params["head"]["weight"].ravel().tolist() == [0, 1, 2, 3, 4, 5]
+    state = {"z.weight": normal(2, 1, 1, 1), "a.weight": state["a.weight"]}
+    params = jnn.from_torch(Sequential(Conv(2, 1, bias=False), *head), state, (4, 3, 1))
+    assert params["head"]["weight"].ravel().tolist() == [0, 3, 1, 4, 2, 5]
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -99,7 +127,11 @@ def test_a_misfit_is_named(change, words):
 
 
 def test_onnx_of_padded_ids(tmp_path):
-    model = Sequential(*MODELS["text"].layers[:-1], jnn.Parallel(jnn.Last(), jnn.GlobalAvgPool(1)))
+    model = Sequential(
+        *MODELS["text"].layers[:-1],
+        Conv(2, (2,), 2, 1),
+        jnn.Parallel(jnn.Last(), jnn.GlobalAvgPool(1)),
+    )
     params, x = random_params(model, (3,)), jnn.pad([[1, 2, 4], [3]])
     jnn.save(path := tmp_path / "text.onnx", model, params, shape={"values": (3,), "lengths": ()})
     inputs = {f"x/{name}": a.astype("i8") for name, a in x.items()}

@@ -102,12 +102,6 @@ def cast_like(tree: Any, template: Any) -> Any:
     )
 
 
-def cast_to(part: Params, params: Params) -> Params:
-    """`cast_like`, for a tree that has only some of the leaves of ``params``."""
-    whole = flatten(params)
-    return unflatten({path: leaf.astype(whole[path].dtype) for path, leaf in flatten(part).items()})
-
-
 def zeros_like(tree: Any) -> Any:
     """Zeros in the shape of a tree of arrays or of `jax.ShapeDtypeStruct`."""
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), tree)

@@ -13,10 +13,14 @@ from jnn.core.containers import Parallel, Sequential
 from jnn.core.layer import Layer
 from jnn.core.shapes import Site, sites
 from jnn.core.subclasses import computes_as
+from jnn.layers.attention import Attention
 from jnn.layers.conv import Conv, ConvTranspose
 from jnn.layers.dense import Dense
+from jnn.layers.embedding import Embedding
 from jnn.layers.flatten import Flatten
+from jnn.layers.norm import LayerNorm
 from jnn.layers.pool import Pool
+from jnn.layers.recurrent import Recurrent
 from jnn.layers.reshape import Reshape
 
 Order = np.ndarray | None
@@ -50,6 +54,10 @@ def reordered(model: Layer, shape: Any, flat: dict[str, np.ndarray]) -> dict[str
             each = [through(child, order, list(earlier)) for child in inside]
             earlier.append(site)
             return _merged(site, inside, each)
+        if isinstance(layer, Recurrent):
+            follow(inside[0], order, 0)
+            earlier.append(site)
+            return None
         if inside:
             own = [through(child, None, earlier) for child in inside]
             if any(each is not None for each in (order, *own)):
@@ -58,9 +66,24 @@ def reordered(model: Layer, shape: Any, flat: dict[str, np.ndarray]) -> dict[str
             return None
         before = list(earlier)
         earlier.append(site)
-        if isinstance(layer, Flatten | Reshape) and len(site.input) > 1 == len(site.output):
-            windows = any(isinstance(s.layer, Conv | ConvTranspose | Pool) for s in before)
-            return _channels_first(site.input) if len(site.input) > 2 or windows else None
+        ends = [shape for shape in (site.input, site.output) if _is_shape(shape)]
+        if (
+            len(ends) == 2
+            and len(site.input) > len(site.output) > 0
+            and _has_channels_first(site, before)
+        ):
+            joined = [
+                site.input[i:]
+                for i in range(len(site.input))
+                if math.prod(site.input[i:]) == site.output[-1]
+            ]
+            if isinstance(layer, Flatten | Reshape) and joined:
+                return _channels_first(joined[0])
+            if (
+                math.prod(site.input) == math.prod(site.output)
+                and site.input[-1] != site.output[-1]
+            ):
+                raise _cannot_follow(site)
         if isinstance(layer, Reshape) and len(site.input) == 1 and len(site.output) > 1:
             if order is None and (len(site.output) > 2 or _has_windows(model)):
                 for source in reversed(before):
@@ -75,6 +98,20 @@ def reordered(model: Layer, shape: Any, flat: dict[str, np.ndarray]) -> dict[str
 
     through(places[""], None, [])
     return flat
+
+
+def _is_shape(shape: Any) -> bool:
+    return isinstance(shape, tuple) and all(isinstance(n, int) for n in shape)
+
+
+def _has_channels_first(site: Site, before: list[Site]) -> bool:
+    """In PyTorch an image does, and a sequence only while it is among convolutions and pools."""
+    for earlier in reversed(before) if len(site.input) == 2 else ():
+        if isinstance(earlier.layer, Conv | ConvTranspose | Pool):
+            return True
+        if isinstance(earlier.layer, Dense | Recurrent | Attention | Embedding | LayerNorm):
+            return False
+    return len(site.input) > 2
 
 
 def _channels_first(shape: tuple[int, ...]) -> Order:
@@ -101,5 +138,5 @@ def _has_windows(model: Layer) -> bool:
 def _cannot_follow(site: Site) -> ValueError:
     return ValueError(
         f"{site.path or 'the model'}: PyTorch orders a flattened image's features differently, and "
-        "jnn can follow that only through Sequential, and Parallel's concat"
+        "jnn follows that only from Flatten or Reshape, through Sequential and Parallel's concat"
     )

@@ -37,9 +37,14 @@ def to_onnx(model: Layer, params: Params, shape: Any, notes: dict[str, str]) -> 
     with jax.enable_x64(False):
         (batch,) = jax.export.symbolic_shape("batch")
         x = batch_of(_example(model, params, shape), batch)
-        program, y = jax.make_jaxpr(lambda p, x: forward(model, p, x, None)[0], return_shape=True)(
-            params, x
-        )
+        trace = jax.make_jaxpr(lambda p, x: forward(model, p, x, None)[0], return_shape=True)
+        try:
+            program, y = trace(params, x)
+        except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
+            raise ValueError(
+                "a layer needs the batch's size as a number, and ONNX leaves it free. "
+                f"Use x.shape[0] in place of len(x): {error}"
+            ) from error
 
     # Whole numbers come in as 64 bits, as ONNX's users expect.
     graph = Graph(OPERATIONS, batch, "batch_size", itertools.count())

@@ -54,7 +54,7 @@ class Graph:
             )
         return self.add("Add", self.add("Mul", self.rows, list(slopes)), list(rests))
 
-    def run(self, program: Any, inputs: Sequence[str]) -> list[str]:
+    def run(self, program: Any, inputs: Sequence[str], around: str = "") -> list[str]:
         """Add what a jaxpr needs for its results, and return their names."""
         jaxpr = getattr(program, "jaxpr", program)
         constants = map(self.constant, getattr(program, "consts", ()))
@@ -67,13 +67,16 @@ class Graph:
 
         for step in _needed(jaxpr):
             given, kind = [read(v) for v in step.invars], step.primitive.name
-            if kind in self.operations:
-                found = self.operations[kind](self, *given, out=step.outvars, **step.params)
-            elif kind in CALLS:
-                found = self.run(_called(step.params), [x.name for x in given])
+            where = around or str(step.source_info.name_stack)
+            if kind in CALLS:
+                found = self.run(_called(step.params), [x.name for x in given], where)
             else:
-                where = str(step.source_info.name_stack) or "the model"
-                raise ValueError(f"{where}: jnn cannot write JAX's {kind} as ONNX")
+                try:
+                    if kind not in self.operations:
+                        raise ValueError(f"jnn cannot write JAX's {kind} as ONNX")
+                    found = self.operations[kind](self, *given, out=step.outvars, **step.params)
+                except ValueError as error:
+                    raise ValueError(f"{where or 'the model'}: {error}") from None
             names.update(
                 zip(step.outvars, [found] if isinstance(found, str) else found, strict=True)
             )

@@ -10,7 +10,7 @@ from jnn.interop.onnx_graph import Graph, Tensor, element_type
 
 SAME = """abs:Abs add:Add add_any:Add and:And ceil:Ceil copy:Identity cos:Cos div:Div eq:Equal
     erf:Erf exp:Exp floor:Floor ge:GreaterOrEqual gt:Greater le:LessOrEqual log:Log logistic:Sigmoid
-    lt:Less max:Max min:Min mul:Mul neg:Neg not:Not or:Or pow:Pow round:Round sign:Sign sin:Sin
+    lt:Less max:Max min:Min mul:Mul neg:Neg not:Not or:Or pow:Pow sign:Sign sin:Sin
     sqrt:Sqrt stop_gradient:Identity sub:Sub tan:Tan tanh:Tanh"""
 END = np.iinfo(np.int64).max
 
@@ -216,6 +216,12 @@ OPERATIONS: dict[str, Any] = {
     "ne": lambda g, a, b, **_: g.add("Not", g.add("Equal", a, b)),
     "reduce_window_max": _pool("MaxPool"),
     "reduce_window_sum": _pool("AveragePool"),
+    "rem": lambda g, a, b, **_: g.add("Mod", a, b, fmod=1),
+    "clamp": lambda g, low, x, high, **_: g.add("Min", g.add("Max", x, low), high),
+    "cumsum": lambda g, x, axis, reverse, **_: g.add(
+        "CumSum", x, g.constant(axis), reverse=int(reverse)
+    ),
+    "is_finite": lambda g, x, **_: g.add("Less", g.add("Abs", x), _number(g, np.inf, x)),
     "rsqrt": lambda g, x, **_: g.add("Reciprocal", g.add("Sqrt", x)),
     "slice": slice_,
     "split": lambda g, x, sizes, axis, **_: g.add(

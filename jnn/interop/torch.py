@@ -17,7 +17,7 @@ from jnn.interop.torch_modules import Module, modules_of
 from jnn.layers.attention import Projection
 from jnn.layers.conv import Conv, ConvTranspose
 from jnn.layers.dense import Dense
-from jnn.layers.embedding import Positions
+from jnn.layers.embedding import Embedding, Positions
 
 ROLES = {"scale": "weight", "running/mean": "running_mean", "running/var": "running_var"}
 
@@ -57,7 +57,9 @@ def _take(left: list[Module], site: Site, own: dict[str, Any]) -> Module:
         if "weight" in module.tensors
         and ("running_mean" in module.tensors) <= ("running/mean" in own)
     ]
-    for module in alike:
+    for module in sorted(
+        alike, key=lambda m: m.is_embedding != isinstance(layer, Embedding | Positions)
+    ):
         weight = _in_our_layout(module.tensors["weight"], layer, main, own[main].shape)
         if isinstance(layer, Projection) and weight.shape == (len(weight), 3 * own[main].shape[1]):
             at = left.index(module)
@@ -66,11 +68,17 @@ def _take(left: list[Module], site: Site, own: dict[str, Any]) -> Module:
         if weight.shape == own[main].shape:
             left.remove(module)
             return module
+    theirs = own[main].shape
+    theirs = (
+        (*theirs[:-3:-1], *theirs[:-2])
+        if isinstance(layer, Dense | Conv | ConvTranspose)
+        else theirs
+    )
     ranks = {own[main].ndim, 1} if main == "scale" else {own[main].ndim}
     nearest = [m.described("weight") for m in alike if m.tensors["weight"].ndim in ranks]
     lacking = [f"{m.name} has no weight" for m in left if "weight" not in m.tensors]
     raise ValueError(
-        f"{site.path}: no tensor fits its {main}, which in jnn's layout is {own[main].shape}. "
+        f"{site.path}: no tensor fits its {main}, which PyTorch would have as {theirs}. "
         + "; ".join(
             [*lacking, *(f"{each} is left" for each in nearest[:3])]
             or ["None of that rank is left"]

@@ -11,11 +11,16 @@ import numpy as np
 import safetensors.numpy
 
 ROLES = "weight", "bias", "running_mean", "running_var"
-USUAL_ORDER = (
-    *("encoder", "conv", "bn", "layer", "h", "downsample", "ln_f", "decoder"),
-    *("query", "key", "value", "q_proj", "k_proj", "v_proj", "out_proj", "o_proj"),
-)
+USUAL_ORDER = "encoder", "conv", "bn", "layer", "h", "downsample", "shortcut", "ln_f", "decoder"
 """Of modules whose order a file has lost, and that their shapes and numbers do not tell apart."""
+PROJECTIONS = [
+    r"(to_|w_?)?q(uery)?",
+    r"(to_|w_?)?k(ey)?",
+    r"(to_|w_?)?v(alue)?",
+    "(to_|w_?)?o(ut(put)?)?|(c_)?proj",
+]
+"""Attention's four, in jnn's order. Each name may go on with one of the ENDINGS."""
+ENDINGS = "(_proj|_lin|_linear)?"
 
 
 @dataclass(eq=False)
@@ -26,6 +31,11 @@ class Module:
 
     def described(self, role: str) -> str:
         return f"{self.sources[role]} of shape {self.tensors[role].shape}"
+
+    @property
+    def is_embedding(self) -> bool:
+        """By its name. Its weight may have the shape of a linear layer's."""
+        return bool(re.search("emb|wte|wpe|pos|tok", self.name.rpartition(".")[2].lower()))
 
     def thirds(self) -> list["Module"]:
         """The queries', keys' and values' parts of a joint projection."""
@@ -46,9 +56,15 @@ def modules_of(source: Any, order: Sequence[str] | None) -> list[Module]:
             module.tensors[role], module.sources[role] = tensor, key
     modules = list(found.values())
     _turn_gpt2s_weights(modules)
-    if order is not None:
-        return _in_given_order(modules, order)
-    return _in_natural_order(modules) if _has_lost_order(source, tensors) else modules
+    is_sorted = _has_lost_order(source, tensors)
+    left, ordered = modules, []
+    for name in order or ():  # each stands for all the modules inside it
+        if not (inside := [m for m in left if f"{m.name}.".startswith(f"{name}.")]):
+            names = ", ".join(module.name for module in left)
+            raise ValueError(f"order has {name!r}, and the modules left are {names}")
+        ordered += _in_order(inside, is_sorted)
+        left = [module for module in left if module not in inside]
+    return ordered + _in_order(left, is_sorted)
 
 
 def _read(source: Any) -> dict[str, np.ndarray]:
@@ -79,8 +95,8 @@ def _read(source: Any) -> dict[str, np.ndarray]:
 def _name_and_role(key: str) -> tuple[str, str]:
     """A recurrent module is several here, in the order of its layers, each input before hidden."""
     name, _, last = key.rpartition(".")
-    if gate := re.fullmatch(r"(weight|bias)_(ih|hh)(?:_l(\d+))?", last):
-        return f"{name}.{2 * int(gate[3] or 0) + (gate[2] == 'hh')}", gate[1]
+    if gate := re.fullmatch(r"(weight|bias)_(ih|hh)(?:_l(\d+))?(_reverse)?", last):
+        return f"{name}.{4 * int(gate[3] or 0) + 2 * bool(gate[4]) + (gate[2] == 'hh')}", gate[1]
     if last.removeprefix("in_proj_") in ROLES:
         return name, last.removeprefix("in_proj_")
     return key, "weight"  # a bare parameter
@@ -103,42 +119,56 @@ def _has_lost_order(source: Any, tensors: dict[str, np.ndarray]) -> bool:
     return is_sorted or not isinstance(source, Mapping)
 
 
-def _in_natural_order(modules: list[Module]) -> list[Module]:
-    """By name, with numbers by value. Raises where that is a guess that could change the result."""
-
-    def parts(module: Module) -> list[Any]:
-        pieces = filter(None, re.split(r"\.|(\d+)", module.name))
-        ranks = {word: rank for rank, word in enumerate(USUAL_ORDER)}
-        return [(0, int(p), "") if p.isdecimal() else (1, ranks.get(p, -1), p) for p in pieces]
+def _in_order(modules: list[Module], is_sorted: bool) -> list[Module]:
+    """Raises where the order is a guess that could change the result."""
+    modules = sorted(modules, key=_name_parts) if is_sorted else _with_projections_sorted(modules)
 
     def kind(module: Module) -> Any:
-        return np.shape(module.tensors.get("weight", 0)), "running_mean" in module.tensors
+        shape = np.shape(module.tensors.get("weight", 0))
+        return shape, "running_mean" in module.tensors, len(shape) == 2 and module.is_embedding
 
-    modules = sorted(modules, key=parts)
     for _, alike in itertools.groupby(sorted(modules, key=kind), kind):
         for first, second in itertools.pairwise(alike):
-            pairs = zip(parts(first), parts(second), strict=False)
-            differing = next((both for both in pairs if both[0] != both[1]), ())
-            is_copy = np.array_equal(
-                first.tensors.get("weight", 0), second.tensors.get("weight", 1)
-            )
-            if any(rank < 0 for _, rank, _ in differing) and not is_copy:
+            weights = first.tensors.get("weight", 0), second.tensors.get("weight", 1)
+            if _is_in_doubt(first, second, is_sorted) and not np.array_equal(*weights):
                 raise ValueError(
-                    f"the tensors are sorted by name, so nothing says whether {first.name} or "
-                    f"{second.name} comes first. Pass order=[...], with the names of the modules "
-                    "as the model's layers come"
+                    f"nothing says whether {first.name} or {second.name} comes first. "
+                    "Pass order=[...], with the modules' names as the model's layers come"
                 )
     return modules
 
 
-def _in_given_order(modules: list[Module], order: Sequence[str]) -> list[Module]:
-    """A name stands for all the modules inside it. Those that are not named come last."""
-    left, ordered = list(modules), []
-    for name in order:
-        if not (inside := [m for m in left if f"{m.name}.".startswith(f"{name}.")]):
-            raise ValueError(
-                f"order has {name!r}, and the modules are {', '.join(m.name for m in left)}"
-            )
-        ordered += _in_natural_order(inside)
-        left = [module for module in left if module not in inside]
-    return ordered + _in_natural_order(left)
+def _is_in_doubt(first: Module, second: Module, is_sorted: bool) -> bool:
+    stem = ""
+    for ours, theirs in zip(_name_parts(first), _name_parts(second), strict=False):
+        if ours != theirs and ours[0] == theirs[0] == "number":
+            # A decoder is often numbered downwards; and modules may be defined out of turn.
+            return stem.startswith(("up", "dec")) if is_sorted else ours > theirs
+        if ours != theirs:
+            return is_sorted and min(ours[1], theirs[1]) < 0
+        stem = ours[2]
+    return False
+
+
+def _name_parts(module: Module) -> list[tuple[str, int, str]]:
+    """For sorting: numbers by their value, and words by their usual order, or -1."""
+    *_, last = pieces = [piece for piece in re.split(r"\.|(\d+)", module.name) if piece] or [""]
+    ranks = {word: rank for rank, word in enumerate(USUAL_ORDER)} | (
+        {last: rank} if (rank := _projection(module)) is not None else {}
+    )
+    return [
+        ("number", int(p), "") if p.isdecimal() else ("word", ranks.get(p, -1), p) for p in pieces
+    ]
+
+
+def _projection(module: Module) -> int | None:
+    last = module.name.rpartition(".")[2].lower()
+    return next(
+        (i for i, p in enumerate(PROJECTIONS) if re.fullmatch(f"({p}){ENDINGS}", last)), None
+    )
+
+
+def _with_projections_sorted(modules: list[Module]) -> list[Module]:
+    """Many models define the keys' projection before the queries'."""
+    runs = itertools.groupby(modules, lambda m: (m.name.rpartition(".")[0], _projection(m) is None))
+    return [m for _, run in runs for m in sorted(run, key=lambda m: _projection(m) or 0)]
