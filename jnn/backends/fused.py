@@ -283,6 +283,8 @@ class FusedNorm(Fused):
 
 
 class FusedMean(GlobalAvgPool):
+    kind = "globalavgpool"
+
     def forward(self, params: Params, x: Value) -> tuple[Array, Value]:
         if self.axes > 2 or is_padded(x):
             return super().forward(params, x)

@@ -45,10 +45,12 @@ def _as_sequences(x: Array) -> Any:
 
 
 class FusedAttention(Attention):
+    kind = "attention"
     mix = staticmethod(with_kernel(heads_forward, rank=2))
     mix_backward = staticmethod(with_kernel(heads_backward, rank=2))
 
 
 class FusedRecurrent(Recurrent):
+    kind = property(lambda self: self.cell.name)
     loop = staticmethod(with_kernel(recurrent_forward, shared=(1, 2), rank=2))
     loop_backward = staticmethod(with_kernel(recurrent_backward, shared=(2,), rank=2))

@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array
 
 from jnn import host
+from jnn.backends.fusion import accelerated
 from jnn.backprop.functions import as_batch, checked_batch
 from jnn.backprop.objective import Batch, Objective
 from jnn.backprop.rule import Rule
 from jnn.core import trees
 from jnn.core.arrays import Value, gradient_like
 from jnn.core.checks import outputs_for
-from jnn.core.layer import Layer, Training
+from jnn.core.layer import Layer, Training, changed
 from jnn.core.reuse import compiled
 from jnn.core.shapes import shapes_of
 from jnn.core.trees import Params
@@ -145,7 +146,7 @@ def trace(
 def traced(
     objective: Objective, params: Params, batch: Batch, training: Training | None, feedback: Any
 ) -> Trace:
-    forward = objective.forward(params, batch.x, training)
+    forward = forward_apart(objective, params, batch.x, training)
     losses = objective.losses(forward, batch.y)
     shares = objective.shares(forward, batch, losses)
     backward = objective.backward(
@@ -158,11 +159,17 @@ def traced(
 def _traced_from(
     objective: Objective, params: Params, x: Value, cotangent: Value, training: Any, feedback: Any
 ) -> Trace:
-    forward = objective.forward(params, x, training)
+    forward = forward_apart(objective, params, x, training)
     if cotangent is None:
         return recorded(forward, None, [], None)
     doutputs = gradient_like(cotangent, forward.outputs)
     return recorded(forward, *objective.backward(forward, doutputs, feedback), None)
+
+
+def forward_apart(objective: Objective, params: Params, x: Value, training: Any) -> Pass:
+    """On the kernels, with each layer's own values, and with ties as the plain layers have them."""
+    model = accelerated(objective.model, exact_ties=True, apart=True)
+    return changed(objective, model=model).forward(params, x, training)
 
 
 def recorded(forward: Pass, grads: Params | None, returns: list[Visit], loss: Any) -> Trace:

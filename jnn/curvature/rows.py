@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jnn import losses
+from jnn.backends.fusion import on_cpu
 from jnn.backprop.objective import Batch, Objective, for_loss
 from jnn.core import trees
 from jnn.core.arrays import Value, add_gradients, count_rows
@@ -23,6 +24,8 @@ from jnn.training import inputs
 from jnn.training.workload import workload
 
 CHUNK_BYTES = 256 << 20
+CACHED_BYTES = 8 << 20
+"""On a CPU, for a product with a vector, whose many small passes are quickest within the cache."""
 AT_ONCE, ROW_BYTES = 16, 512 << 10
 """The most directions that go backward together, and about the most that they take for a row."""
 
@@ -57,7 +60,7 @@ class Rows:
                 raise ValueError(f"{path}: {what} has no meaning with a backward that is swapped")
 
     def chunks(self, passes: int, most: int = 1 << 14) -> Iterator[tuple[int, Batch]]:
-        """Each with its first row's number, where so many backward ``passes`` are held at once."""
+        """Each with its first row's number, where so many ``passes`` are held row by row."""
         model, example = self.checker.model, self.checker.example
         # A weight that a row uses only once needs no gradient for each row.
         built = [
@@ -65,13 +68,17 @@ class Rows:
             for site in sites(model, example)
             if not site.layer.children() and not (site.layer.factors and len(site.output) == 1)
         ]
-        row_bytes = (1 + passes) * workload(model, example).row_bytes + max(built, default=0)
-        count = -(-len(self) // max(1, min(most, CHUNK_BYTES // row_bytes)))
+        load = workload(model, example)
+        row_bytes = (1 + max(passes, 1)) * load.row_bytes + max(built, default=0) * bool(passes)
+        small = (
+            max(CACHED_BYTES, 16 * load.parameter_bytes) if on_cpu() and not passes else CHUNK_BYTES
+        )
+        count = -(-len(self) // max(1, min(most, min(small, CHUNK_BYTES) // row_bytes)))
         for start in range(0, len(self), size := -(-len(self) // count)):
             x, y, _ = jax.tree.map(lambda a, start=start: a[start : start + size], self.data)
             yield start, Batch(self.checker.inputs(x, start), y)
 
-    def totals(self, function: Callable[[int, Batch], Any], passes: int = 1) -> Any:
+    def totals(self, function: Callable[[int, Batch], Any], passes: int = 0) -> Any:
         """The sum over the chunks of what ``function`` gives for each."""
         # Waiting for each sum keeps the chunks from piling up on the device.
         return functools.reduce(

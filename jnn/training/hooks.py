@@ -11,11 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jnn.augment import mixup
-from jnn.backends.fusion import accelerated
 from jnn.backprop.apply import fast_path
 from jnn.backprop.functions import gradient_on_kernels
 from jnn.backprop.objective import Batch, Gradient, Objective, for_loss
-from jnn.backprop.trace import Trace, recorded
+from jnn.backprop.trace import Trace, forward_apart, recorded
 from jnn.core import trees
 from jnn.core.arrays import Value, as_value, count_rows, widened
 from jnn.core.layer import Training, changed
@@ -119,12 +118,12 @@ class Hooks:
         self, objective: Objective, state: Any, batch: Batch, found: Gradient, updates: Params
     ) -> dict[str, Array]:
         def trace() -> Trace:
-            apart = changed(objective, model=accelerated(objective.model, apart=True))
-            forward, visits = apart.forward(state.params, batch.x, state.training()), []
+            forward = forward_apart(objective, state.params, batch.x, state.training())
+            visits: list[Any] = []
             if self.objective is None:
-                shares = apart.shares(forward, batch, apart.losses(forward, batch.y))
-                doutputs = apart.doutputs(forward, batch.y, shares)
-                _, visits = apart.backward(forward, doutputs, state.feedback, shares)
+                shares = objective.shares(forward, batch, objective.losses(forward, batch.y))
+                doutputs = objective.doutputs(forward, batch.y, shares)
+                _, visits = objective.backward(forward, doutputs, state.feedback, shares)
             return recorded(forward, found.grads, visits, found.loss)
 
         if self.monitor is None:

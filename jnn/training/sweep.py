@@ -33,6 +33,7 @@ from jnn.training.step import State
 from jnn.training.watch import progress_bar
 from jnn.training.workload import workload
 
+ADAM = partial(optax.adam, learning_rate=1e-3)
 LOSSES = "loss", "val_loss"
 MOST_RUNS = 100_000
 GROUP_BYTES = 1 << 30
@@ -61,8 +62,7 @@ def sweep(
     model: Layer,
     data: Any,
     loss: Loss = cross_entropy,
-    optimizer: Callable[..., optax.GradientTransformation]
-    | optax.GradientTransformation = optax.adam,
+    optimizer: Callable[..., optax.GradientTransformation] | optax.GradientTransformation = ADAM,
     grid: Mapping[str, Iterable[Any]] | None = None,
     seeds: Iterable[int] = range(1),
     epochs: int = 1,

@@ -117,3 +117,7 @@ def test_the_default_xor_recipe_solves_seeds_0_to_99():
 def test_bad_grids(arguments, message):
     with pytest.raises(ValueError, match=message):
         jnn.sweep(MLP, blobs(), **arguments)
+
+
+def test_the_default_optimizer_is_fits():
+    assert_close(jnn.sweep(MLP, blobs()).runs[0].params, jnn.fit(MLP, blobs()).params)

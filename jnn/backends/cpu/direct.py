@@ -95,14 +95,17 @@ class Direct:
 
     def dx(self, block: Block, dz: View, weights: View, dx: View) -> None:
         """Each output adds to its window, whose rows are each a run of pixels side by side."""
-        block.fill(dx)
-        # Down each column, so that one row of the product does not wait for the last one's sum.
-        out, dz = (_by_columns(a, len(self.window.size)) for a in (self.windows(dx), dz))
+        window, out = self.window, self.windows(dx)
+        is_tiled = window.size == window.stride == window.span and dx.shape[1:-1] == window.reach
+        if not is_tiled:
+            block.fill(dx)
+            # Down each column, so that one row of the product does not wait for the last one's sum.
+            out, dz = (_by_columns(a, len(window.size)) for a in (out, dz))
         weights, rows = weights.reshape(*self._runs, *weights.shape[1:]), self._roles("r")
         for place in np.ndindex(self._runs[:-1]):
             own = out[(slice(None),) * len(rows) + place]
             a, target = dz[..., : self.features], own(f"{rows}s".ljust(len(own.shape), "c"))
-            product(block, a(f"{rows}t"), weights[place]("stc"), target, add=True)
+            product(block, a(f"{rows}t"), weights[place]("stc"), target, add=not is_tiled)
 
     def gradients(
         self, block: Block, x: Any, dz: View, sums: Any, lines: Any, weights: Any, dx: Any
