@@ -3,12 +3,15 @@
 import gc
 import os
 import signal
+from importlib.metadata import version
 
 # The tests are small and many, so compiling is most of their time.
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes "
-    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_cpu_parallel_codegen_split_count=1"
+    # An XLA that does not know a flag stops.
+    + (" --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""),
 )
 # The kernels are compiled once for all the tests' processes, and not into the user's own cache.
 os.environ["XDG_CACHE_HOME"] = os.path.join(os.path.dirname(__file__), ".kernel_cache")
