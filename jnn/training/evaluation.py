@@ -30,6 +30,8 @@ from jnn.training.workload import workload
 
 CPU_CHUNK_BYTES, ACCELERATOR_CHUNK_BYTES = 64 << 20, 4 << 30
 """The most that all the layers' outputs may take, for the rows that go to the device at once."""
+WIDEST_SHARE = 4
+"""So many of one layer's output must fit. From 32 MB on, the C library maps each chunk anew."""
 LOSS_ROWS, LOSS_BYTES = 1 << 13, 64 << 20
 """The most rows, and the most outputs, that a loss is given at once."""
 FOLDING_ROWS = 4
@@ -219,7 +221,8 @@ def _prepared(model: Layer, params: Params, x: Value) -> _Predictor:
     # Each chunk reads every weight, so large weights want large chunks.
     budget = max(CPU_CHUNK_BYTES if on_cpu() else ACCELERATOR_CHUNK_BYTES, 8 * load.parameter_bytes)
     run = jax.jit(lambda leaves, x: _chunk(model, jax.tree.unflatten(structure, leaves), x))
-    return _Predictor(snapshot(model), checker, max(1, budget // max(1, load.row_bytes)), run)
+    row_bytes = max(1, load.row_bytes, WIDEST_SHARE * load.widest_bytes)
+    return _Predictor(snapshot(model), checker, max(1, budget // row_bytes), run)
 
 
 def _chunk(model: Layer, params: Params, x: Value) -> Value:
