@@ -31,6 +31,10 @@ hypothesis.settings.register_profile("quick", deadline=None, derandomize=True, d
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest's last collections would take so long that xdist interrupts them
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):
